@@ -1,0 +1,1 @@
+"""The bundled configs. `opid train NAME` finds NAME.yaml here."""

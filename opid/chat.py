@@ -1,0 +1,73 @@
+"""Text to tokens inside a model's chat template. Text stays text: only the template can produce a control token."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from tokenizers import AddedToken, Tokenizer
+
+from opid.errors import OpidError
+from opid.records import Tokens, as_tokens
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+_FIRST, _REPLY, _SECOND = "@@first@@", "@@reply@@", "@@second@@"
+
+
+class Chat:
+    """The template is rendered once, around markers. After that a prompt is a concatenation of token arrays."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerFast", end_ids: Iterable[int] = ()) -> None:
+        if not tokenizer.chat_template:
+            raise OpidError(f"{tokenizer.name_or_path} has no chat template. Use an instruction-tuned model.")
+        self.tokenizer = tokenizer
+        opening, _, to_assistant = self._render(_FIRST).partition(_FIRST)
+        to_user = self._render(_FIRST, _REPLY, _SECOND).partition(_REPLY)[2].partition(_SECOND)[0]
+        self.opening, self.to_assistant, self.to_user = (
+            as_tokens(tokenizer.encode(text, add_special_tokens=False)) for text in (opening, to_assistant, to_user)
+        )
+        self.opens_reasoning = "<think>" in to_assistant  # as Qwen3 does with thinking off
+
+        framing = {*self.opening.tolist(), *self.to_assistant.tolist(), *self.to_user.tolist()}
+        added = tokenizer.added_tokens_decoder
+        self.control_ids = {id for id, token in added.items() if token.special or id in framing}
+        self.end_id = next((id for id in self.to_user.tolist() if id in self.control_ids), tokenizer.eos_token_id)
+        self.end_ids = {self.end_id, tokenizer.eos_token_id, *end_ids} - {None}
+
+        self._plain = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self._plain.add_special_tokens([AddedToken(added[id].content, special=True) for id in self.control_ids])
+        self._plain.encode_special_tokens = True
+        self._plain.no_truncation()
+        self._plain.no_padding()
+        self.encode = functools.lru_cache(maxsize=4096)(self._encode)  # a group's episodes repeat each other
+
+    def _render(self, *texts: str) -> str:
+        messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
+        return str(
+            self.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
+            )
+        )
+
+    def _encode(self, text: str) -> Tokens:
+        return as_tokens(self._plain.encode(text, add_special_tokens=False).ids)
+
+    def decode(self, response: Sequence[int]) -> str:
+        return self._plain.decode(self._body(response), skip_special_tokens=False)
+
+    def _body(self, response: Sequence[int]) -> Sequence[int]:
+        return response[:-1] if response and response[-1] in self.end_ids else response
+
+    def as_history(self, response: Tokens) -> Tokens:
+        """An earlier reply keeps its sampled ids, so that later prompts extend it, unless it holds a control token."""
+        body = self._body(response.tolist())
+        return response[: len(body)] if self.control_ids.isdisjoint(body) else self.encode(self.decode(body))
+
+    def prompt(self, messages: Sequence[Tokens]) -> Tokens:
+        """Frame alternating user and assistant messages, the last one the user's, ready for a reply."""
+        pieces = [self.opening]
+        for index, message in enumerate(messages):
+            pieces += (message, self.to_user if index % 2 else self.to_assistant)
+        return np.concatenate(pieces)

@@ -1,0 +1,102 @@
+"""The `opid` command. Heavy imports wait inside the commands, so that help and config errors come at once."""
+
+import argparse
+import asyncio
+import signal
+import sys
+from collections.abc import Coroutine, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from opid.config_file import is_run, load_config, read_overrides
+from opid.errors import OpidError
+from opid.plugins import BUILT_IN, Choice, find
+
+T = TypeVar("T")
+
+
+def run(work: Coroutine[Any, Any, T]) -> T:
+    """SIGTERM acts like Ctrl-C: it cancels at the next `await`, which is never in the middle of an update."""
+
+    async def cancellable() -> T:
+        task = asyncio.current_task()
+        assert task
+        signal.signal(signal.SIGTERM, lambda *_: task.get_loop().call_soon_threadsafe(task.cancel))
+        return await work
+
+    previous = signal.getsignal(signal.SIGTERM)
+    try:
+        return asyncio.run(cancellable())
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def train_command(args: argparse.Namespace) -> None:
+    config = load_config(args.config, [*args.preset, *args.overrides])
+    from opid.evaluation import describe
+    from opid.loop import train
+
+    before, after = run(train(config))
+    for split in before | after:
+        for label, results in (("before", before), ("after", after)):
+            if split in results:
+                print(f"{split}, {label + ':':7} {describe(results[split])}")
+    print(f"The run is in {config.out}")
+
+
+def evaluate_command(args: argparse.Namespace) -> None:
+    config = load_config(args.config, args.overrides)
+    source = Path(args.config).expanduser()
+    from opid.evaluation import describe, evaluate
+
+    for split, result in run(evaluate(config, source if is_run(source) else None)).items():
+        print(f"{split}: {describe(result)}")
+        for name, figures in result["types"].items():
+            print(f"  {name:32} {figures['success']:6.1%} of {figures['n']}")
+    print(f"The results are in {config.out / 'eval'}")
+
+
+def data_command(args: argparse.Namespace) -> None:
+    source = args.source and Path(args.source).expanduser()
+    if source and not source.exists():
+        raise OpidError(f"--from {source} does not exist")
+    data, options = Choice.parse(read_overrides(args.overrides) | {"name": args.name}).resolve("data", "env")
+    print(f"The data is in {data.install(source, options)}")
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(prog="opid", description="Teach multi-turn LLM agents from their own hindsight.")
+    commands = top.add_subparsers(required=True, metavar="COMMAND")
+    for name, function, preset, summary in (
+        ("train", train_command, [], "train, or resume a run"),
+        ("sft", train_command, ["method.name=sft"], "warm-start a model on scripted play, or on a run's successes"),
+        ("evaluate", evaluate_command, [], "score a run's model, or a config's untrained one"),
+    ):
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.add_argument("config", metavar="CONFIG", help="a YAML file, a bundled config's name, or a run folder")
+        command.add_argument("overrides", nargs="*", metavar="key=value", help="such as rollout.tasks=4")
+        command.set_defaults(function=function, preset=preset)
+
+    data = commands.add_parser("data", help="download or import an environment's data")
+    data.add_argument("name", metavar="NAME", help="such as alfworld")
+    data.add_argument("overrides", nargs="*", metavar="key=value", help="the environment's options")
+    data.add_argument("--from", dest="source", metavar="PATH", help="a local archive or folder, in place of a download")
+    data.set_defaults(function=data_command)
+
+    commands.add_parser("skills", help="make and inspect skill banks")
+    commands.add_parser("retriever", help="serve a search index over HTTP")
+    return top
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    try:
+        if argv and argv[0] in BUILT_IN["command"]:
+            find("command", argv[0])(argv[1:])
+        else:
+            args = parser().parse_args(argv)
+            args.function(args)
+    except (OpidError, OSError) as error:
+        sys.exit(f"opid: {error}")
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        sys.exit("opid: interrupted. The same command goes on from the last checkpoint.")

@@ -1,0 +1,39 @@
+"""The data root, and the plumbing behind `opid data`."""
+
+import lzma
+import os
+import tarfile
+import zipfile
+from pathlib import Path
+
+from opid.errors import OpidError
+
+
+def data_root() -> Path:
+    return Path(os.environ.get("OPID_DATA") or "~/.cache/opid").expanduser()
+
+
+def download(url: str, name: str) -> Path:
+    """Fetch a file once, resuming an interrupted transfer."""
+    import gdown
+
+    target = data_root() / "downloads" / name
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        gdown.download(url, str(target), resume=True, use_cookies=False)
+    except Exception as error:  # gdown raises its own errors and those of requests
+        raise OpidError(f"cannot download {url}: {error}\nTry again, or fetch it yourself and use --from.") from None
+    return target
+
+
+def unpack(archive: Path, folder: Path) -> None:
+    """Extract a zip or tar archive. No member can land outside `folder`."""
+    try:
+        if zipfile.is_zipfile(archive):
+            with zipfile.ZipFile(archive) as zipped:
+                zipped.extractall(folder)
+        else:
+            with tarfile.open(archive) as tarred:
+                tarred.extractall(folder, filter="data")
+    except (tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, EOFError) as error:
+        raise OpidError(f"cannot unpack {archive}, which should be a whole zip or tar archive: {error}") from None

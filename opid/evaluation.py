@@ -1,0 +1,154 @@
+"""Plays every task of a split once. It needs a model and a config: no trainer and no analyzer."""
+
+import asyncio
+import contextlib
+import hashlib
+import itertools
+import math
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import orjson
+from tqdm import tqdm
+
+from opid.agent import Agent
+from opid.config import Config
+from opid.config_file import is_run
+from opid.errors import OpidError
+from opid.records import Task
+from opid.rollout import derive_seed
+from opid.run_folder import RunFolder, write_json
+from opid.schedule import split_tasks
+from opid.suite import Suite, open_suite
+
+Result = dict[str, Any]
+
+
+def wilson_interval(successes: int, n: int, z: float = 1.959964) -> list[float]:
+    """The 95% interval of a rate. Unlike mean +- 2 errors, it stays honest near 0 and 1."""
+    centre = (successes + z**2 / 2) / (n + z**2)
+    half = z / (n + z**2) * math.sqrt(successes * (n - successes) / n + z**2 / 4)
+    return [max(0.0, centre - half), min(1.0, centre + half)]
+
+
+def summarize(outcomes: Sequence[Result]) -> Result:
+    successes = sum(outcome["success"] for outcome in outcomes)
+    return {
+        "success": successes / len(outcomes),
+        "n": len(outcomes),
+        "interval": wilson_interval(successes, len(outcomes)),
+        "score": fmean(outcome["score"] for outcome in outcomes),
+        "turns": fmean(outcome["turns"] for outcome in outcomes),
+    }
+
+
+def describe(result: Result) -> str:
+    low, high = result["interval"]
+    faults = f", {len(result['faults'])} more left out after environment faults" if result["faults"] else ""
+    return f"{result['success']:.1%} of {result['n']} tasks (95% interval {low:.1%} to {high:.1%}){faults}"
+
+
+class Evaluator:
+    """Lists its tasks when it is made, so that a bad split is refused before a model loads."""
+
+    def __init__(self, config: Config, suite: Suite, validation: bool = False) -> None:
+        self.config = config
+        self.splits = config.eval.splits or list(suite.eval_splits)
+        self.validation_split = config.eval.validation_split or self.splits[0]
+        wanted = self.splits + [self.validation_split] * validation
+        self.tasks = {split: self._limited(split_tasks(suite, split)) for split in wanted}
+        method, options = config.method.resolve("method")
+        tasks = [task for split in self.tasks.values() for task in split]
+        self.views = {
+            name: {task.id: view(task) for task in tasks}
+            for name, view in method.evaluation_views(options, config, suite).items()
+        }
+        self.cases = {".".join(filter(None, case)): case for case in itertools.product(self.splits, self.views)}
+
+    def _limited(self, tasks: list[Task]) -> list[Task]:
+        # A sample and not the head: sorted lists keep one type together.
+        tasks = sorted(tasks, key=lambda task: task.id)
+        chosen = random.Random(0).sample(tasks, min(self.config.eval.limit or len(tasks), len(tasks)))
+        return sorted(chosen, key=lambda task: task.id)
+
+    async def validate(self, agent: Agent, step: int) -> Result:
+        return await self.play(agent, self.validation_split, next(iter(self.views)), step)
+
+    async def play(self, agent: Agent, split: str, view: str, step: int) -> Result:
+        config, actor = self.config, agent.actor(self.config.eval.temperature)
+
+        async def outcome(task: Task) -> Result:
+            episode = await actor.play(task, derive_seed("eval", config.eval.seed, task.id), self.views[view][task.id])
+            bar.update()
+            figures = {"success": episode.success, "score": episode.score, "turns": len(episode.turns)}
+            return {"id": task.id, "type": task.type} | ({"fault": episode.fault} if episode.fault else figures)
+
+        with tqdm(total=len(self.tasks[split]), desc=split, unit="task", leave=False, disable=None) as bar:
+            outcomes = await asyncio.gather(*map(outcome, self.tasks[split]))
+        if not (played := [outcome for outcome in outcomes if "fault" not in outcome]):
+            raise actor.fault_error()
+        by_type = defaultdict(list)
+        for one in played:
+            by_type[one["type"]].append(one)
+        types = {name: summarize(members) for name, members in sorted(by_type.items())}
+        settings = config.model_dump(mode="json", include={"model", "env", "prompt"}) | {
+            "step": step,
+            "view": view,
+            "temperature": config.eval.temperature,
+            "seed": config.eval.seed,
+            "limit": config.eval.limit,
+            "max_turns": actor.max_turns,
+            "max_tokens": config.rollout.max_tokens,
+        }
+        return {
+            "split": split,
+            **summarize(played),
+            "mean_over_types": fmean(figures["success"] for figures in types.values()),
+            "types": types,
+            **self._by_familiarity(played),
+            "settings": settings,
+            "faults": [outcome for outcome in outcomes if "fault" in outcome],
+            "tasks": played,
+        }
+
+    def _by_familiarity(self, played: list[Result]) -> Result:
+        held_out = self.config.rollout.held_out_types
+        parts = {"id": [one for one in played if one["type"] not in held_out]}
+        parts["ood"] = [one for one in played if one["type"] in held_out]
+        return {name: summarize(part) for name, part in parts.items() if held_out and part}
+
+    async def run(self, agent: Agent, step: int, suffix: str = "") -> dict[str, Result]:
+        results = {}
+        for name, (split, view) in self.cases.items():
+            results[name] = await self.play(agent, split, view, step)
+            _save(self.config.out / "eval" / f"{name}{suffix}.json", results[name])
+        return results
+
+
+def _save(path: Path, result: Result) -> None:
+    """A result under other settings is moved aside, not overwritten."""
+    if path.exists() and orjson.loads(earlier := path.read_bytes()).get("settings") != result["settings"]:
+        (path.parent / "earlier").mkdir(exist_ok=True)
+        path.replace(path.parent / "earlier" / f"{path.stem}.{hashlib.sha256(earlier).hexdigest()[:8]}.json")
+    write_json(path, result)
+
+
+async def evaluate(config: Config, trained: Path | None = None) -> dict[str, Result]:
+    """Score the model of the run folder `trained`, or else `model.name` untrained."""
+    model, step = config.model.name, 0
+    if trained:
+        run = RunFolder(trained)
+        if run.exported_step is None or run.exported_step < run.step:
+            raise OpidError(
+                f"{trained} has not finished. Resume it, or end it here: opid train {trained} steps={run.step}"
+            )
+        model, step = str(run.model), run.exported_step
+    # In a run's folder, the plain file name belongs to the trained model.
+    suffix = ".untrained" if is_run(config.out) and not trained else ""
+    with contextlib.closing(open_suite(config.env)) as suite:
+        evaluator = Evaluator(config, suite)
+        return await evaluator.run(Agent(config, suite, model), step, suffix)

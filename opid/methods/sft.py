@@ -1,0 +1,100 @@
+"""Supervised warm starts: the same loop, with the environment's scripted player in place of the policy."""
+
+import random
+from collections.abc import Sequence
+
+import numpy as np
+
+from opid.batch import Pass, Rows, Term
+from opid.config import Config
+from opid.errors import OpidError
+from opid.iteration import Iteration
+from opid.method import Method
+from opid.plugins import Choice
+from opid.prompts import Prompter
+from opid.records import Episode, Group, Row, Skills, Task, Tokens, Turn
+from opid.rollout import Actor
+from opid.schedule import TaskSchedule
+from opid.section import Section
+from opid.suite import Suite, open_suite
+
+
+class SFT(Method):
+    class Options(Section):
+        also: list[Choice] = []
+        """Further environments. Each adds `rollout.tasks` tasks of its own to every iteration."""
+
+    uses_reference = False
+
+    def __init__(self, options: Options, config: Config, suite: Suite) -> None:
+        super().__init__(options, config, suite)
+        self.others = [(other, TaskSchedule(other, config)) for other in map(open_suite, options.also)]
+        for world in [] if config.replay else [suite, *(other for other, _ in self.others)]:
+            if not world.supplies("demonstrator"):
+                raise OpidError(
+                    f"{type(world).__name__} has no demonstrator. Set replay=RUN to learn a run's successes."
+                )
+            if config.prompt.reply == "reasoned":
+                raise OpidError("demonstrations hold no reasoning. Set prompt.reply to tagged or bare.")
+
+    async def rollout(self, it: Iteration, tasks: Sequence[Task]) -> list[Group]:
+        actor, prompter = it.actor, it.actor.prompter
+        work = [(actor, task) for task in tasks]
+        for suite, schedule in self.others:
+            other = Prompter(prompter.config, prompter.template, suite, prompter.chat)
+            work += [(Actor(other, actor.engine, actor.config, actor.temperature), task) for task in schedule[it.step]]
+
+        async def group(place: int) -> Group:
+            actor, task = work[place]
+            seeds = [it.seed(place, member) for member in range(self.config.rollout.group)]
+            return Group(task, [await demonstrate(actor, task, random.Random(seed)) for seed in seeds])
+
+        return await it.map(group, range(len(work)))
+
+    def passes(self, it: Iteration, groups: Sequence[Group]) -> list[Pass]:
+        episodes = [episode for group in groups for episode in group.episodes if episode.trainable]
+        # A demonstration is the lesson whatever its outcome. Of the policy's own play, only successes are.
+        lessons = [episode for episode in episodes if episode.success or "asides" in episode.turns[0].notes]
+        batch = Rows([_rows(it.actor.prompter, episode) for episode in lessons])
+        return [Pass(batch, [Term("cross_entropy", 1.0, lambda now: -now.logp)])]
+
+
+async def demonstrate(actor: Actor, task: Task, rng: random.Random) -> Episode:
+    suite, prompter = actor.suite, actor.prompter
+    async with actor.open(task) as session:
+        step = await session.reset()
+        player = suite.demonstrator(task, session.env, rng)
+        episode = Episode(task, player.skills)
+        while not step.done and len(episode.turns) < actor.max_turns:
+            turn = Turn(*suite.show(step))
+            move = player.act(turn.observation, turn.commands)
+            episode.turns.append(turn)
+            prompter.fit(episode)
+            turn.action, turn.response = (
+                move.action,
+                _response(prompter, suite.write_reply(move.action, prompter.style)),
+            )
+            turn.text = prompter.chat.decode(turn.response.tolist())
+            turn.notes["asides"] = [
+                [skills.episode, skills.step, suite.write_reply(action, prompter.style)]
+                for skills, action in move.with_skills.items()
+            ]
+            step = await session.step(move.action)
+            turn.reward = step.reward
+    episode.final_observation, episode.success, episode.score = suite.show(step)[0], step.success, step.score
+    return episode
+
+
+def _response(prompter: Prompter, text: str) -> Tokens:
+    return np.append(prompter.chat.encode(text), np.int32(prompter.chat.end_id))
+
+
+def _rows(prompter: Prompter, episode: Episode) -> list[Row]:
+    """Each turn, and its asides: what the player would have done there on seeing a skill."""
+    rows = []
+    for index, turn in enumerate(episode.turns):
+        rows.append(Row(prompter.prompt(episode, index), turn.response))
+        for episode_skill, step_skill, text in turn.notes.get("asides", ()):
+            view = Skills(episode.skills.bank, episode_skill, step_skill)
+            rows.append(Row(prompter.prompt(episode, index, view), _response(prompter, text)))
+    return rows

@@ -1,0 +1,80 @@
+"""Makes the untrained `nano` that `make nano` warm-starts: python -m opid.nano.blank CONFIG"""
+
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from opid.config import Config
+from opid.config_file import load_config
+from opid.suite import open_suite
+
+CONTROL = ["<unk>", "<start>", "<agent>", "<end>"]
+EXTRA_WORDS = "task skill skills " + " ".join(map(str, range(40)))
+# Words that tell a player nothing. Dropping them halves an episode. No command contains one.
+FILLER = (
+    r"(?<=\d\. )(on )?the \w+ \d+"  # a receptacle named again in the next sentence
+    r"|\b(you|a|an|the|and|it|is|are|on|in|at|of|some|up|using|middle|looking|quickly|around)\b|[^\w\s]"
+)
+CHAT_TEMPLATE = (
+    "<start>{% for message in messages %}{{ message.content }}"
+    "{{ '<end>' if message.role == 'assistant' else '<agent>' }}{% endfor %}"
+)
+
+
+def demonstrated_text(config: Config) -> Iterator[str]:
+    """All that is said in one demonstration of every training task."""
+    for suite in map(open_suite, [config.env, *config.method.resolve("method")[1].also]):
+        for task in suite.tasks(config.rollout.split):
+            env: Any = suite.open(task)
+            step, player = env.reset(), suite.demonstrator(task, env, random.Random(task.id))
+            yield from (task.text, player.skills.bank)
+            for _ in range(suite.max_turns):
+                observation, commands = suite.show(step)
+                move = player.act(observation, commands)
+                yield from (observation, *commands, *(text for view in move.with_skills for text in view))
+                if (step := env.step(move.action)).done:
+                    break
+        yield env.step("").observation  # what a command that makes no sense gets
+
+
+def build_tokenizer(texts: set[str]) -> PreTrainedTokenizerFast:
+    normalizer = normalizers.Sequence([normalizers.Lowercase(), normalizers.Replace(Regex(FILLER), " ")])
+    splitter = pre_tokenizers.Split(Regex(r"go to\b|\w+"), "removed", invert=True)
+    words = {word for text in texts for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text))}
+    backend = Tokenizer(models.WordLevel({word: id for id, word in enumerate(CONTROL + sorted(words))}, "<unk>"))
+    backend.normalizer, backend.pre_tokenizer = normalizer, splitter
+    backend.add_special_tokens(CONTROL)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, unk_token="<unk>", bos_token="<start>", eos_token="<end>", chat_template=CHAT_TEMPLATE
+    )
+
+
+def build_model(tokenizer: PreTrainedTokenizerFast) -> LlamaForCausalLM:
+    torch.manual_seed(0)
+    return LlamaForCausalLM(
+        LlamaConfig(
+            vocab_size=len(tokenizer),
+            hidden_size=128,
+            intermediate_size=320,
+            num_hidden_layers=4,
+            num_attention_heads=4,  # a head size of 32 is the least that vLLM takes
+            num_key_value_heads=4,
+            max_position_embeddings=4096,
+            tie_word_embeddings=True,
+            initializer_range=0.04,
+            bos_token_id=tokenizer.bos_token_id,
+            eos_token_id=tokenizer.eos_token_id,
+        )
+    )
+
+
+if __name__ == "__main__":
+    config = load_config(sys.argv[1], sys.argv[2:])
+    tokenizer = build_tokenizer({EXTRA_WORDS, *demonstrated_text(config)})
+    tokenizer.save_pretrained(config.model.name)
+    build_model(tokenizer).save_pretrained(config.model.name)

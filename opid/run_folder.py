@@ -1,0 +1,114 @@
+"""A run on disk: its lock, config, checkpoints and metrics."""
+
+import contextlib
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import orjson
+
+from opid.config import Config
+from opid.config_file import flatten, is_run, read_yaml, write_config
+from opid.errors import OpidError
+from opid.files import staged, write_atomically
+
+FORMAT = 1
+
+# What a resume may change: how long the run goes on, how it is watched, and how the work is cut up or served.
+_FREE_PREFIXES = ("eval.", "save.", "engine.")
+_FREE_KEYS = {"out", "steps", "model.recompute", "optim.token_budget", "rollout.env_timeout", "rollout.max_faults"}
+_FREE_OPTIONS = {"base_url", "api_key_env", "concurrency", "timeout", "tries", "backoff", "cache", "min_analyzed"}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """One of our own files, unless a later release wrote it."""
+    try:
+        content = orjson.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise OpidError(f"cannot read {path}: {error}") from None
+    if content.get("format", FORMAT + 1) > FORMAT:
+        raise OpidError(f"{path} is not in format {FORMAT}, which this release reads. Upgrade opid.")
+    return content
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_atomically(path, orjson.dumps({"format": FORMAT} | content, option=orjson.OPT_INDENT_2))
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.model = path / "model"
+        self.metrics = path / "metrics.jsonl"
+
+    def checkpoints(self) -> list[Path]:
+        return sorted((self.path / "checkpoints").glob("[0-9]" * 6))
+
+    @property
+    def step(self) -> int:
+        """The last iteration that a checkpoint holds."""
+        return max((int(folder.name) for folder in self.checkpoints()), default=0)
+
+    @property
+    def exported_step(self) -> int | None:
+        return read_json(self.model / "opid.json")["step"] if self.model.exists() else None
+
+    def check(self, config: Config) -> None:
+        """Refuse a folder that is someone else's, or a resume that would change what was trained."""
+        if not is_run(self.path):
+            visible = self.path.is_dir() and {entry.name for entry in self.path.glob("[!.]*")} - {"eval"}
+            if visible or self.path.is_file():
+                raise OpidError(f"{self.path} exists and is not a run folder. Choose another out.")
+            return
+        read_json(self.path / "run.json")
+        if not self.step:
+            if self.exported_step:
+                raise OpidError(f"{self.path} holds a trained model but no checkpoint to resume. Choose another out.")
+            return
+        saved = dict(flatten(read_yaml((self.path / "config.yaml").read_bytes(), self.path / "config.yaml")))
+        changed = [
+            f"  {key}: was {saved[key]}, is now {value}"
+            for key, value in flatten(config.model_dump(mode="json"))
+            if saved.get(key, value) != value  # a key that a later release added has no saved value
+            and not (key in _FREE_KEYS or key.startswith(_FREE_PREFIXES) or key.rpartition(".")[2] in _FREE_OPTIONS)
+        ]
+        if changed:
+            raise OpidError("\n".join([f"{self.path} was trained with other settings. Choose another out.", *changed]))
+
+    @contextlib.contextmanager
+    def open(self, config: Config) -> Iterator[None]:
+        """Hold the folder for training, and drop the metrics of iterations that will be played again."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise OpidError(
+                f"another process is training in {self.path}. Wait for it, or choose another out."
+            ) from None
+        try:
+            self.check(config)
+            write_json(self.path / "run.json", {})
+            write_config(config, self.path / ".config.partial")
+            (self.path / ".config.partial").replace(self.path / "config.yaml")
+            lines = self.metrics.read_bytes().splitlines(keepends=True) if self.metrics.exists() else []
+            write_atomically(self.metrics, b"".join(lines[: self.step]))
+            yield
+        finally:
+            lock.release()
+
+    def save_checkpoint(self, step: int, state: dict[str, Any], write: Callable[[str], object], keep: int) -> None:
+        with staged(self.path / "checkpoints" / f"{step:06d}") as folder:
+            write(str(folder))
+            write_json(folder / "state.json", {"step": step, "method": state})
+        for old in self.checkpoints()[:-keep]:
+            shutil.rmtree(old)
+
+    def load_checkpoint(self, read: Callable[[str], object]) -> dict[str, Any]:
+        """Load the newest checkpoint, and return the method's state."""
+        folder = self.checkpoints()[-1]
+        state = read_json(folder / "state.json")
+        read(str(folder))
+        return state["method"]

@@ -1,0 +1,115 @@
+"""The one forward pass behind old, teacher, reference and update log-probabilities."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from opid.attention import Attend, TreeAttention
+from opid.errors import OpidError
+from opid.records import Row
+from opid.tree import Tree, pack
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+LOGITS_PER_CHUNK = 2**25  # 128 MB in fp32
+
+
+class Scores(NamedTuple):
+    """Per response token. What was not asked for has no columns."""
+
+    logp: Tensor  # [tokens]
+    entropy: Tensor  # [tokens], or zeros
+    ids: Tensor  # [tokens, k]: the `top_k` likeliest, or those passed as `ids`
+    ids_logp: Tensor  # [tokens, k]
+
+
+class Scorer(nn.Module):
+    """A causal language model that reads packed trees, or plain rows if `trees` is false."""
+
+    def __init__(self, model: "PreTrainedModel", trees: bool, dtype: torch.dtype, temperature: float, budget: int):
+        super().__init__()
+        self.model, self.trees, self.dtype, self.temperature, self.budget = model, trees, dtype, temperature, budget
+        self.context: int = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
+
+    def pack(self, rows: Sequence[Row]) -> Iterator[Tree]:
+        return pack(rows, self.budget if self.trees else 0)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.model.device.type, self.dtype, enabled=self.dtype == torch.bfloat16)
+
+    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """The last hidden states [tokens, width] of one packed sequence."""
+        device = self.model.device
+        inputs = {"input_ids": tokens[None].to(device), "position_ids": positions[None].to(device)}
+        return self.model.base_model(**inputs, use_cache=False, attend=attend).last_hidden_state[0]
+
+    def forward(self, tree: Tree, entropy: bool = False, top_k: int = 0, ids: Tensor | None = None) -> Scores:
+        device = self.model.device
+        sources, targets = tree.sources.to(device), tree.targets.to(device)
+        ids = targets.new_empty(len(targets), 0) if ids is None else ids.to(device)
+        with self.autocast():
+            if not self.trees:  # the model's own head, which may scale or cap its logits
+                logits = self.model(input_ids=tree.tokens[None].to(device), use_cache=False, logits_to_keep=sources)
+                return self._read(logits.logits[0], targets, ids, entropy, top_k)
+            attend = TreeAttention(tree, device, self.dtype)
+            hidden = self.hidden(tree.tokens, tree.positions, attend).index_select(0, sources)
+            head = self.model.get_output_embeddings()
+            weight, bias = head.weight.to(self.dtype), head.bias
+
+            def project(hidden: Tensor, targets: Tensor, ids: Tensor) -> Scores:
+                return self._read(F.linear(hidden, weight, bias), targets, ids, entropy, top_k)
+
+            size = max(1, LOGITS_PER_CHUNK // len(weight))
+            if len(targets) <= size:
+                return project(hidden, targets, ids)
+            # Each chunk's logits are dropped at once, and made again in the backward pass.
+            chunks = zip(hidden.split(size), targets.split(size), ids.split(size))
+            return Scores(*map(torch.cat, zip(*(checkpoint(project, *chunk, use_reentrant=False) for chunk in chunks))))
+
+    def _read(self, logits: Tensor, targets: Tensor, ids: Tensor, entropy: bool, top_k: int) -> Scores:
+        logp = log_probabilities(logits, self.temperature)
+        if top_k:
+            ids = logp.topk(min(top_k, logp.shape[1])).indices
+        picked = logp.gather(1, torch.cat((targets[:, None], ids), 1))
+        entropies = -(logp.exp() * logp).sum(1) if entropy else logp.new_zeros(len(logp))
+        return Scores(picked[:, 0], entropies, ids, picked[:, 1:])
+
+    @torch.no_grad()
+    def score(self, rows: Sequence[Row], top_k: int = 0) -> Scores:
+        """Scores of all the rows' response tokens, end to end in the rows' order, on the CPU."""
+        if not rows:
+            return Scores(torch.empty(0), torch.empty(0), torch.empty(0, top_k).long(), torch.empty(0, top_k))
+        order, parts = [], []
+        with memory_advice("optim.token_budget"):
+            for tree in self.pack(rows):
+                order += tree.rows
+                parts.append([column.cpu() for column in self(tree, top_k=top_k)])
+        restore = token_index(torch.tensor([len(row.response) for row in rows]), order).argsort()
+        return Scores(*(torch.cat(column)[restore] for column in zip(*parts)))
+
+
+def log_probabilities(logits: Tensor, temperature: float) -> Tensor:
+    """The one definition of a log-probability, for the sampler and the trainer alike."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+
+
+def token_index(lengths: Tensor, rows: Sequence[int]) -> Tensor:
+    """Where the tokens of `rows` lie in a tensor that holds all rows' tokens end to end."""
+    chosen = torch.as_tensor(rows, dtype=torch.long)
+    ends, counts = lengths.cumsum(0)[chosen], lengths[chosen]
+    return (ends - counts.cumsum(0)).repeat_interleave(counts) + torch.arange(int(counts.sum()))
+
+
+@contextlib.contextmanager
+def memory_advice(setting: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise OpidError(f"the GPU ran out of memory. Lower {setting}.") from None

@@ -1,0 +1,1 @@
+"""Sources of skills: the text that a teacher sees and the policy does not."""

@@ -1,0 +1,135 @@
+"""Reads tables as people keep them, and stores them so that any row can be read without loading the rest."""
+
+import bz2
+import contextlib
+import gzip
+import hashlib
+import importlib
+import itertools
+import lzma
+import mmap
+import tarfile
+import tempfile
+import zipfile
+import zlib
+from array import array
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+
+from opid import OpidError
+from opid.data import data_root, unpack
+
+Row = dict[str, Any]
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
+
+
+def optional(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise OpidError(f"this needs {module}, which is not installed. Run: pip install 'opid[search]'") from None
+
+
+@contextlib.contextmanager
+def tables(sources: Iterable[Path]) -> Iterator[list[Path]]:
+    """The tables among these files and folders. Archives are unpacked for as long as the block runs."""
+
+    def find(path: Path) -> list[Path]:
+        if path.is_dir():
+            inside = sorted(file for file in path.rglob("*") if "/." not in f"/{file.relative_to(path).as_posix()}")
+            wanted = [file for file in inside if file.is_file() and {".jsonl", ".json", ".parquet"} & {*file.suffixes}]
+            return [table for file in wanted for table in find(file)]
+        with _readable(path):
+            # By content, since the official wiki-18.jsonl.gz is a tar archive.
+            if not (zipfile.is_zipfile(path) or tarfile.is_tarfile(path)):
+                return [path]
+        folder = Path(tempfile.mkdtemp(dir=scratch), path.name)
+        unpack(path, folder)
+        return find(folder) if folder.exists() else []
+
+    data_root().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".unpacked-", dir=data_root()) as scratch:
+        yield [table for source in sources for table in find(source)]
+
+
+@contextlib.contextmanager
+def _readable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, ValueError, lzma.LZMAError, zlib.error) as error:
+        raise OpidError(f"cannot read {path}, which may be cut short or misnamed: {error}") from None
+
+
+def read_rows(path: Path) -> Iterator[tuple[str, Row]]:
+    """Each object of a JSON Lines, JSON or Parquet file, after the words that locate it in an error."""
+    with _readable(path):
+        for where, row in _parquet_rows(path) if path.suffix == ".parquet" else _json_rows(path):
+            if not isinstance(row, dict):
+                raise OpidError(f"{where}: a row must be a JSON object")
+            yield where, row
+
+
+def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    batches = optional("pyarrow.parquet").ParquetFile(path).iter_batches(1024)
+    return _numbered(path, (row for batch in batches for row in batch.to_pylist()))
+
+
+def _json_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    with _OPENERS.get(path.suffix, open)(path, "rb") as file:
+        for count, (number, line) in enumerate(pair for pair in enumerate(file, 1) if pair[1].strip()):
+            if count == 0 and line.lstrip(b"\xef\xbb\xbf \t").startswith(b"["):  # one array holds every row
+                yield from _numbered(path, _parse(line + file.read(), path, number))
+            elif line.strip(b"\xef\xbb\xbf \t\r\n"):
+                yield f"{path}, line {number}", _parse(line.rstrip(), path, number)
+
+
+def _numbered(path: Path, rows: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    return zip((f"{path}, row {number}" for number in itertools.count(1)), rows)
+
+
+def _parse(content: bytes, path: Path, line: int) -> Any:
+    try:
+        return orjson.loads(content.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        line += content.count(b"\n", 0, error.start)
+        raise OpidError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    except orjson.JSONDecodeError as error:
+        raise OpidError(
+            f"{path}, line {line + error.lineno - 1}: {error.msg}. Give one JSON object a line, or one JSON array."
+        ) from None
+
+
+class Store:
+    """Rows on disk. They are memory-mapped, so the ranks on a node share one copy."""
+
+    def __init__(self, folder: Path) -> None:
+        self.digest = (folder / "digest").read_text()
+        self.ends = np.load(folder / "ends.npy", mmap_mode="r")
+        with (folder / "rows.jsonl").open("rb") as file:
+            self.content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    @staticmethod
+    def write(rows: Iterable[Row], folder: Path) -> int:
+        ends, digest = array("q", [0]), hashlib.sha256()
+        folder.mkdir(exist_ok=True)
+        with (folder / "rows.jsonl").open("wb") as file:
+            for row in rows:
+                line = orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE)
+                ends.append(ends[-1] + file.write(line))
+                digest.update(line)
+        np.save(folder / "ends.npy", ends)
+        (folder / "digest").write_text(digest.hexdigest()[:12])
+        return len(ends) - 1
+
+    def __len__(self) -> int:
+        return len(self.ends) - 1
+
+    def __getitem__(self, number: int) -> Row:
+        return orjson.loads(self.content[self.ends[number] : self.ends[number + 1]])
+
+    def __iter__(self) -> Iterator[Row]:
+        return map(self.__getitem__, range(len(self)))

@@ -1,7 +1,7 @@
 # How `make nano` trains the bundled model.
 extends: nano
 out: runs/nano/warm_start
-steps: 2400
+steps: 3000
 model:
   name: ./runs/nano/blank
 env:
@@ -15,7 +15,7 @@ rollout:
   group: 1
 optim:
   name: muon
-  lr: [[0, 0], [50, 3e-3], [1200, 3e-3], [2400, 1e-4]]
+  lr: [[0, 0], [50, 3e-3], [1000, 3e-3], [3000, 1e-4]]
   weight_decay: 0.05
 eval:
   splits: dev

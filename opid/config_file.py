@@ -25,10 +25,10 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     else:
         path = _locate(str(source), Path())
         values = _read_chain(path)
-    values = _merge(values, read_overrides(overrides))
+    defaults = {kind: {"name": Config.model_fields[kind].default.name} for kind in ("method", "engine")}
+    values = _merge(_merge(defaults, values), read_overrides(overrides))
     if "out" not in values:
-        method = values.get("method")
-        name = str(method.get("name", "")) if isinstance(method, dict) else "opid"
+        name = str(dict(flatten(values)).get("method.name"))
         values["out"] = f"runs/{path.stem}-{name.rpartition(':')[2]}-seed{values.get('seed', 0)}"
     config = Config.parse(values)
     for kind in ("env", "method", "engine"):
@@ -99,16 +99,16 @@ def _override(text: str) -> tuple[str, Any]:
     return key, read_yaml(value, key) if value.startswith(("[", "{")) or value in ("", "null") else value
 
 
-def _nested(values: dict[Any, Any]) -> dict[str, Any]:
+def _nested(values: dict[Any, Any], top: bool = True) -> dict[str, Any]:
     """Expand the shorthands `a.b: 1` and `method: grpo`."""
     result: dict[str, Any] = {}
     for dotted, value in values.items():
         key, _, rest = str(dotted).partition(".")
         if rest:
             value = {rest: value}
-        elif key in (*_PLUG_INS, "model") and isinstance(value, str):
+        elif (key in _PLUG_INS or (top and key == "model")) and isinstance(value, str):
             value = {"name": value}
-        result = _merge(result, {key: _nested(value) if isinstance(value, dict) else value})
+        result = _merge(result, {key: _nested(value, top=False) if isinstance(value, dict) else value})
     return result
 
 

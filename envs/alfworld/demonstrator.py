@@ -13,9 +13,10 @@ from .engine import Room
 from .game import APPLIANCES
 from .rules import GENERAL_SKILL, SEARCH, Tracker, plan, read_goal, step_skill, type_of
 
-WANDER = 0.4  # chance of going to any place at all, whatever the situation
-FUMBLE = 0.2  # chance of any listed command, drawn by verb
-SKIP_TREATMENT = 0.5  # chance of heading for the target with an object that is not yet clean, hot or cool
+WANDER = 0.2  # chance of going to any place at all, whatever the situation
+FUMBLE = 0.15  # chance of any listed command, drawn by verb
+STALL = 0.02  # chance of heading for the place where it already stands, which does nothing
+SKIP_TREATMENT = 0.6  # chance of heading for the target with an object that is not yet clean, hot or cool
 HUNCH = 0.6  # chance that a search tries the right type of place, which teaches where things are kept
 
 
@@ -46,6 +47,8 @@ class Demonstrator:
             return self._any("go")
         if draw < WANDER + FUMBLE:
             return self._any(rng.choice(sorted({command.split()[0] for command in tracker.commands})))
+        if draw < WANDER + FUMBLE + STALL and tracker.at:
+            return f"go to {tracker.at}"
         holds_it = type_of(tracker.held) == tracker.goal.object
         if holds_it and tracker.goal.kind in APPLIANCES and rng.random() < SKIP_TREATMENT * self.carelessness:
             return self._carry_out(tracker.deliver())

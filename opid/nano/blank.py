@@ -1,6 +1,7 @@
 """Makes the untrained `nano` that `make nano` warm-starts: python -m opid.nano.blank CONFIG"""
 
 import random
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +15,7 @@ from opid.config_file import load_config
 from opid.suite import open_suite
 
 CONTROL = ["<unk>", "<start>", "<agent>", "<end>"]
-EXTRA_WORDS = "task skill skills " + " ".join(map(str, range(40)))
+EXTRA_WORDS = "task skill skills 1 2 3 4 5 6 7 8 9"
 # Words that tell a player nothing. Dropping them halves an episode. No command contains one.
 FILLER = (
     r"(?<=\d\. )(on )?the \w+ \d+"  # a receptacle named again in the next sentence
@@ -44,7 +45,9 @@ def demonstrated_text(config: Config) -> Iterator[str]:
 
 def build_tokenizer(texts: set[str]) -> PreTrainedTokenizerFast:
     normalizer = normalizers.Sequence([normalizers.Lowercase(), normalizers.Replace(Regex(FILLER), " ")])
-    splitter = pre_tokenizers.Split(Regex(r"go to\b|\w+"), "removed", invert=True)
+    # A place is one token, number and all, so that "have I been there?" is a matter of matching single tokens.
+    places = "|".join(sorted({name for text in texts for name in re.findall(r"^go to (\w+) \d", text)}))
+    splitter = pre_tokenizers.Split(Regex(rf"go to\b|(?:{places}) \d+|\w+"), "removed", invert=True)
     words = {word for text in texts for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text))}
     backend = Tokenizer(models.WordLevel({word: id for id, word in enumerate(CONTROL + sorted(words))}, "<unk>"))
     backend.normalizer, backend.pre_tokenizer = normalizer, splitter

@@ -16,7 +16,10 @@ _PLACEHOLDER = re.compile(r"<[^<>]*>|\.\.\.")  # a reply may echo the request's 
 
 def parse_analysis(reply: str, turn_count: int, max_step_skills: int) -> Analysis:
     """Raises ValueError, in words meant for the model, if the reply holds no analysis."""
-    answer = re.sub(r"\A\s*(?:<think>|(?![\s{`])).*?</think>|\A\s*<think>.*", "", reply, count=1, flags=re.DOTALL)
+    # Reasoning may hold drafts. Its opening tag may have been in the prompt, and its closing tag inside a skill is text.
+    answer = reply.partition("</think>")[2]
+    if not reply.lstrip().startswith("<think>") and "episode_skill" not in answer:
+        answer = reply
     for fields in _objects(answer):
         if "episode_skill" not in fields or _PLACEHOLDER.fullmatch(str(fields["episode_skill"]).strip()):
             continue

@@ -21,11 +21,13 @@ class Encoder:
         try:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(name, padding_side="right", trust_remote_code=False)
             self.model: Any = AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
-        except (OSError, ValueError) as error:
+            self.model.to(device).eval()
+        except (OSError, ValueError, RuntimeError, AssertionError) as error:  # torch asserts that it has CUDA
             reason = str(error).strip().splitlines()[0]
-            raise OpidError(f"cannot load the encoder {name} (a Hugging Face id or a folder): {reason}") from None
+            raise OpidError(
+                f"cannot load the encoder {name} (a Hugging Face id or folder) on {device}: {reason}"
+            ) from None
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
-        self.model.to(device).eval()
         self.pooling, self.max_tokens, self.width = pooling, max_tokens, self.model.config.hidden_size
 
     @torch.inference_mode()

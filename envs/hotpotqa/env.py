@@ -14,15 +14,19 @@ OPENING = 5  # sentences
 SIMILAR = 5  # titles
 
 
+def fold(text: str) -> str:
+    return " ".join(text.casefold().split())  # Wikipedia has no-break spaces, which a model would not type
+
+
 class Wiki:
     def __init__(self, pages: Iterable[tuple[str, Sequence[str]]]) -> None:
         self.pages = dict(pages)
         self.titles = list(self.pages)
-        self.folded = {title.casefold(): title for title in reversed(self.titles)}
+        self.folded = {fold(title): title for title in reversed(self.titles)}
 
     def page(self, title: str) -> Sequence[str] | None:
         """Case decides only between titles that differ in nothing else."""
-        return self.pages.get(title if title in self.pages else self.folded.get(title.casefold(), title))
+        return self.pages.get(title if title in self.pages else self.folded.get(fold(title), title))
 
     def similar(self, query: str) -> list[str]:
         return [self.titles[number] for number, _ in self._index.search(query, SIMILAR)]
@@ -50,7 +54,7 @@ class HotpotEnv:
             return Step("That is not a command. Use Search[title], Lookup[keyword] or Finish[answer].")
         verb, text = found[1].lower(), found[2].strip()
         if verb != "finish":
-            return Step(self.search(text) if verb == "search" else self.lookup(text.casefold()))
+            return Step(self.search(text) if verb == "search" else self.lookup(fold(text)))
         success, score = exact_match(text, self.answers), f1(text, self.answers)
         verdict = f"That answer is {'right' if success else 'wrong'}."
         self.ended = Step(verdict, score=score, done=True, success=success)  # stepping on never pays again
@@ -69,7 +73,7 @@ class HotpotEnv:
         if self.page is None:
             return "No page is open. Open one with Search[title] first."
         self.keyword, self.cursor = keyword, self.cursor + 1 if keyword == self.keyword else 1
-        matches = [sentence.strip() for sentence in self.page if keyword in sentence.casefold()]
+        matches = [sentence.strip() for sentence in self.page if keyword in fold(sentence)]
         if self.cursor > len(matches):
             return "No more results on this page."
         return f"(Result {self.cursor} / {len(matches)}) {matches[self.cursor - 1]}"

@@ -36,6 +36,7 @@ class HotpotQA(QuestionSuite):
         "Lookup[keyword] shows the next sentence of the open page that holds the keyword.\n"
         "Finish[answer] ends the task. Give a few words, or yes or no."
     )
+    advice = f"{QuestionSuite.advice} With no training file, set env.borrow."
     max_turns = 6
     bank = Path(__file__).with_name("skills.json")
     blocking = False

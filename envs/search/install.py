@@ -66,6 +66,8 @@ def sort_files(files: list[Path]) -> dict[str, list[Path]]:
             print(f"skipped {path}: beside other files, a .json file must name its split")
         elif first := next(read_rows(path), None):
             (corpora if "contents" in first[1] else questions).append(path)
+        else:
+            raise OpidError(f"{path} holds no rows.")
     found = defaultdict(list)
     has_test = any("test" in name_words(path) for path in questions)
     for path in questions:
@@ -95,7 +97,8 @@ def table_rows(name: str, paths: list[Path]) -> Iterator[Row]:
             if name != "corpus":
                 question = read_question(where, row)
                 nested = row["env_kwargs"] if isinstance(row.get("env_kwargs"), dict) else {}
-                yield question | {"type": str(nested.get("data_source") or row.get("data_source") or fallback)}
+                source = str(nested.get("data_source") or row.get("data_source") or fallback)
+                yield question | {"type": source.strip().lower()}
             elif isinstance(row.get("contents"), str):
                 yield {"id": str(row.get("id", number)), "contents": row["contents"]}
             else:

@@ -61,6 +61,7 @@ class QuestionSuite(Suite):
     """Each table in `folder` holds rows with a `type`, a `question` and `answers`. An id is TABLE/ROW."""
 
     splits: tuple[str, ...] = ("train", "dev", "test")
+    advice = "Import a file with `train` or `test` in its name. `dev` takes env.holdout questions from `train`."
 
     def __init__(self, options: QuestionOptions, folder: Path, command: str) -> None:
         super().__init__(options)
@@ -71,8 +72,12 @@ class QuestionSuite(Suite):
             )
         self.listed = functools.cache(self._list)
 
+    def check_split(self, split: str) -> None:
+        if not self.tasks(split):
+            raise OpidError(f"{type(self).__name__} has no questions in its split {split!r}. {self.advice}")
+
     def tasks(self, split: str) -> list[Task]:
-        self.check_split(split)
+        super().check_split(split)
         if split not in ("train", "dev"):
             return list(self.listed(split))
         held_out, rest = set_aside(self.listed("train"), self.options.holdout)

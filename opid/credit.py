@@ -34,6 +34,16 @@ def group_advantage(scores: Tensor, group: Tensor, divide_by_std: bool = True, c
     return advantage
 
 
+def blend(advantage: Tensor, multiplier: Tensor, mix: float, band: float) -> Tensor:
+    """Rescale the share `mix` of an advantage. It keeps its sign, and changes by at most `mix * band` of itself."""
+    return advantage * (1 + mix * (multiplier.clamp(1 - band, 1 + band) - 1))
+
+
+def group_means(values: Tensor, group: Tensor) -> Tensor:
+    """The mean of `values` in each group, indexed by group."""
+    return group.bincount(values.double()) / group.bincount().clamp(min=1)
+
+
 def exact_mean(values: Tensor) -> Tensor:
     """A mean that equal values cancel exactly, so that their advantage is zero and their passes can be skipped."""
     return values[0] + (values - values[0]).mean()

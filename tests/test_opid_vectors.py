@@ -2,36 +2,27 @@ import asyncio
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from opid import Episode, Task, Turn
-from opid.batch import Scored
 from opid.methods.opid import distill_loss
 from opid.skills.analyzer import AnalyzerOptions, ModelAnalyzer
 
 from .helpers import assert_matches, column, flat, vector_cases
-from .recorded import Recorded, assert_loss, method_for
+from .recorded import Recorded, assert_loss, case_method
 
 pytestmark = pytest.mark.vectors
 
 
 @pytest.mark.parametrize("case", vector_cases("opid.json", "advantage"))
 def test_advantage(case):
-    shared = ("invalid_penalty", "divide_by_std")
-    settings = {f"{'advantage' if name in shared else 'method'}__{name}": v for name, v in case["params"].items()}
-    method, recorded = method_for("opid", **settings), Recorded(case)
-    batch = recorded.batch
-    batch.has_peers = torch.ones_like(batch.first)  # the vectors give a lone episode its raw score
-
-    # At a ratio of 1, the policy term is minus the advantage.
-    zeros = torch.zeros_like(batch.old_logp)
-    advantage = -method.terms(recorded.it, batch)[0].per_token(Scored(torch.arange(len(zeros)), *[zeros] * 4))
+    method, recorded = case_method("opid", case["params"]), Recorded(case)
+    batch, advantage = recorded.batch, recorded.advantage_of(method)
 
     assert recorded.in_input_order([turn.notes["route"] for turn in batch.turns]) == flat(
         case["expected"]["turn_route"]
     )
     assert_matches(recorded.in_input_order(method.outcome_advantage(batch)), case, "turn_outcome_advantage")
-    assert_matches(recorded.in_input_order(advantage, per_token=True), case, "token_advantage")
+    assert_matches(advantage, case, "token_advantage")
 
 
 @pytest.mark.parametrize("case", vector_cases("opid.json", "distill_loss"))

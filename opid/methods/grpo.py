@@ -7,6 +7,7 @@ pads a batch with copied rows.
 from collections.abc import Sequence
 from typing import Any
 
+from pydantic import field_validator
 from torch import Tensor
 
 from opid.batch import Batch, Pass, Scored, Term
@@ -16,17 +17,47 @@ from opid.errors import OpidError
 from opid.iteration import Iteration
 from opid.losses import clipped_loss, kl_loss
 from opid.method import Method
+from opid.plugins import Choice
 from opid.records import Group
+from opid.section import Section
 from opid.suite import Suite
 
 
+class GRPOOptions(Section):
+    base: Choice | None = None
+    """A method whose outcome advantage replaces GRPO's, such as `gigpo` or `rloo`: its `name`, and its options."""
+
+    @field_validator("base", mode="before")
+    @classmethod
+    def _name_alone(cls, base: Any) -> Any:
+        return {"name": base} if isinstance(base, str) else base
+
+    @field_validator("base")
+    @classmethod
+    def _only_an_advantage(cls, base: Choice | None) -> Choice | None:
+        if base:
+            method, _ = base.resolve("method", "method.base")
+            hooks = ("view", "passes", "terms", "advantage")
+            if any(getattr(method, hook, None) is not getattr(GRPO, hook) for hook in hooks):
+                raise ValueError(f"{base.name} changes more than `outcome_advantage`. Choose one such as gigpo or rloo")
+        return base
+
+
 class GRPO(Method):
+    Options: type[Section] = GRPOOptions
+
+    compares_episodes = True
+
     def __init__(self, options: Any, config: Config, suite: Suite) -> None:
         super().__init__(options, config, suite)
-        if config.rollout.group < 2:
+        if self.compares_episodes and config.rollout.group < 2:
             raise OpidError(
                 f"{config.method.name} compares the episodes of a task, so rollout.group must be 2 or more."
             )
+        self.base: GRPO | None = None
+        if base := getattr(options, "base", None):
+            method, base_options = base.resolve("method", "method.base")
+            self.base = method(base_options, config, suite)
 
     def passes(self, it: Iteration, groups: Sequence[Group]) -> list[Pass]:
         batch = Batch(groups, it.actor.prompter)
@@ -40,7 +71,9 @@ class GRPO(Method):
         return batch.to_tokens(self.outcome_advantage(batch))
 
     def outcome_advantage(self, batch: Batch) -> Tensor:
-        """[turns]"""
+        """[turns]. A method that overrides only this can be the `base` of any other."""
+        if self.base:
+            return self.base.outcome_advantage(batch)
         config = self.config.advantage
         scores = turn_scores(batch.episodes, config.invalid_penalty)
         counted = batch.first if config.stats_over == "trajectories" else None

@@ -17,6 +17,7 @@ from torch import Tensor
 from opid.batch import Batch, Scored, Term
 from opid.iteration import Iteration
 from opid.methods.teacher import TeacherMethod, TeacherOptions
+from opid.plugins import Choice
 from opid.records import Analysis, Episode, Skills
 from opid.section import Schedule, value_at
 
@@ -50,6 +51,8 @@ def distill_loss(logp: Tensor, old_logp: Tensor, gap: Tensor, mode: DistillMode,
 
 class OPID(TeacherMethod):
     class Options(TeacherOptions):
+        skills: Choice = Choice(name="llm")
+        """The skill source: its `name`, and its options."""
         episode_weight: NonNegativeFloat = 0.001
         """Of the episode skill's gap. 0 is the ablation without episode skills."""
         step_weight: NonNegativeFloat = 0.001
@@ -108,7 +111,7 @@ class OPID(TeacherMethod):
         """Per turn, the view with its episode skill and the view with its step skill. The two never share a prompt."""
         options, views = self.options, list[Any]()
         for episode, turn in batch.places:
-            analysis = episode.analysis if self.wants_skills(it, episode) else None
+            analysis = self.source.recall(episode) if self.wants_skills(it, episode) else None
             whole, step = route(analysis, turn, options.routing, options.episode_weight > 0, options.step_weight > 0)
             views.append((self.source.view(episode, whole, ""), self.source.view(episode, "", step)))
         return [[view[level] for view in views] for level in (0, 1)]
@@ -116,9 +119,7 @@ class OPID(TeacherMethod):
     def record(self, it: Iteration, batch: Batch, gap: Tensor, has_episode: Tensor, has_step: Tensor) -> None:
         names = ("none", "episode", "step", "both")
         batch.note("route", [names[code] for code in (has_episode + 2 * has_step).tolist()])
-        batch.note("gap", gap, per_token=True)
+        self.record_gap(it, batch, gap, has_episode | has_step)
         it.metrics["skill/scale"] = value_at(self.options.schedule, it.step)
         it.metrics["skill/episode_turns"] = float(has_episode.double().mean())
         it.metrics["skill/step_turns"] = float(has_step.double().mean())
-        if (routed := batch.to_tokens(has_episode | has_step)).any():
-            it.metrics["skill/mean_gap"] = float(gap[routed].mean())

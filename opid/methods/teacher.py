@@ -2,29 +2,37 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import field_validator
+from pydantic import AfterValidator, field_validator
+from torch import Tensor
 
-from opid.batch import Pass
+from opid.batch import Batch, Pass, Scored, Term
 from opid.config import Config, Fraction
 from opid.errors import OpidError
 from opid.iteration import Iteration
-from opid.methods.grpo import GRPO
+from opid.methods.grpo import GRPO, GRPOOptions
 from opid.plugins import Choice
-from opid.records import Episode, Group, Task
-from opid.section import Section
+from opid.records import Episode, Group, Skills, Task
+from opid.section import Schedule, Section, value_at
 from opid.skills.source import SkillSource
 from opid.suite import Suite
 
 PATIENCE = 3  # iterations in a row with too few analyses
 
 
-class TeacherOptions(Section):
-    skills: Choice = Choice(name="llm")
+def _at_most_one(mix: Schedule) -> Schedule:
+    if (max(level for _, level in mix) if isinstance(mix, list) else mix) > 1:
+        raise ValueError("a mix lies between 0 and 1")
+    return mix
+
+
+Mix = Annotated[Schedule, AfterValidator(_at_most_one)]
+
+
+class SourceOptions(GRPOOptions):
+    skills: Choice = Choice(name="bank")
     """The skill source: its `name`, and its options."""
-    min_analyzed: Fraction = 0.5
-    """The run stops if fewer analyses than this share succeed three iterations running, or if none does."""
 
     @field_validator("skills", mode="before")
     @classmethod
@@ -37,14 +45,22 @@ class TeacherOptions(Section):
         skills.resolve("skills", "method.skills")
         return skills
 
+    def open_source(self, config: Config, suite: Suite) -> SkillSource:
+        source, options = self.skills.resolve("skills", "method.skills")
+        return source(options, config, suite)
+
+
+class TeacherOptions(SourceOptions):
+    min_analyzed: Fraction = 0.5
+    """The run stops if fewer analyses than this share succeed three iterations running, or if none does."""
+
 
 class TeacherMethod(GRPO):
     Options: type[Section] = TeacherOptions
 
     def __init__(self, options: TeacherOptions, config: Config, suite: Suite) -> None:
         super().__init__(options, config, suite)
-        source, source_options = options.skills.resolve("skills", "method.skills")
-        self.source: SkillSource = source(source_options, config, suite)
+        self.source = options.open_source(config, suite)
         self.poor_iterations = 0
         self.last_episode_ended = 0.0
 
@@ -57,19 +73,48 @@ class TeacherMethod(GRPO):
 
     async def annotate(self, it: Iteration, episode: Episode) -> None:
         self.last_episode_ended = time.perf_counter()
-        if episode.analysis is None and self.wants_skills(it, episode):
+        if not self.wants_skills(it, episode):
+            return
+        if not self.source.hindsight:  # kept apart from `analysis`, which a replay reuses and a bank is built from
+            known = self.source.recall(episode)
+            episode.turns[0].notes["bank"] = known and known.episode_skill
+        elif episode.analysis is None:
             episode.analysis = await self.source.analyze(it, episode)
             it.count("analyzer/episodes")
             it.count("analyzer/failed", episode.analysis is None)
 
     async def rollout(self, it: Iteration, tasks: Sequence[Task]) -> list[Group]:
         groups = await super().rollout(it, tasks)
-        it.metrics["analyzer/wait"] = time.perf_counter() - self.last_episode_ended  # what rollouts did not hide
+        if self.source.hindsight:
+            it.metrics["analyzer/wait"] = time.perf_counter() - self.last_episode_ended  # what rollouts did not hide
         return groups
 
     def passes(self, it: Iteration, groups: Sequence[Group]) -> list[Pass]:
         self._stop_if_failing(it)
         return super().passes(it, groups)
+
+    def teacher_gap(self, it: Iteration, batch: Batch, turns: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Teacher minus student log-probs [tokens], 0 where there is no skill, and the turns scored [turns].
+
+        `turns` [turns] marks where the gap is needed. A critical turn gets its step skill, any other the episode's.
+        """
+        needed = [True] * len(batch.places) if turns is None else turns.tolist()
+        view = [self._view(it, *place) if wanted else None for place, wanted in zip(batch.places, needed)]
+        ((gap, scored),) = it.teacher_gaps(batch, view)
+        self.record_gap(it, batch, gap, scored)
+        return gap, scored
+
+    def _view(self, it: Iteration, episode: Episode, turn: int) -> Skills | None:
+        if not self.wants_skills(it, episode) or not (analysis := self.source.recall(episode)):
+            return None
+        step_skill = analysis.step_skills.get(turn, "").strip()
+        return self.source.view(episode, "" if step_skill else analysis.episode_skill, step_skill)
+
+    def record_gap(self, it: Iteration, batch: Batch, gap: Tensor, scored: Tensor) -> None:
+        batch.note("gap", gap, per_token=True)
+        it.metrics["skill/turns"] = float(scored.double().mean())
+        if scored.any():
+            it.metrics["skill/mean_gap"] = float(gap[batch.to_tokens(scored)].mean())
 
     def _stop_if_failing(self, it: Iteration) -> None:
         if not (asked := it.metrics.get("analyzer/episodes", 0)):
@@ -92,3 +137,30 @@ class TeacherMethod(GRPO):
 
     async def close(self) -> None:
         await self.source.close()
+
+
+class Distillation(TeacherMethod):
+    """GRPO plus a loss of its own that pulls the policy towards the teacher. Override `distill`."""
+
+    class Options(TeacherOptions):
+        weight: Schedule = 0.01
+        """Of the distillation loss. Where it is 0, no teacher is scored."""
+
+    def distill(self, logp: Tensor, old_logp: Tensor, teacher_logp: Tensor) -> Tensor:
+        """The loss of each token."""
+        raise NotImplementedError
+
+    def wants_skills(self, it: Iteration, episode: Episode) -> bool:
+        return value_at(self.options.weight, it.step) > 0
+
+    def terms(self, it: Iteration, batch: Batch) -> list[Term]:
+        return [*super().terms(it, batch), self.distill_term(it, batch)]
+
+    def distill_term(self, it: Iteration, batch: Batch) -> Term:
+        gap, scored = self.teacher_gap(it, batch)
+        teacher_logp = (batch.old_logp + gap).nan_to_num()  # unknown in the turns that the term leaves out
+
+        def loss(now: Scored) -> Tensor:
+            return self.distill(now.logp, now.old_logp, now.take(teacher_logp))
+
+        return Term("distill", value_at(self.options.weight, it.step), loss, turns=scored, uses_old_logp=True)

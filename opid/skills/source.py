@@ -17,6 +17,7 @@ class SkillSource:
 
     Options: type[Section] = Section  # declare your own as a nested class
 
+    hindsight = True  # false if the skills are known beforehand: then override `recall`, and `analyze` is never called
     last_failure = "no analysis was returned"
 
     def __init__(self, options: Any, config: Config, suite: Suite) -> None:
@@ -28,6 +29,10 @@ class SkillSource:
     async def analyze(self, it: Iteration, episode: Episode) -> Analysis | None:
         """None if it failed: that episode then trains on its outcome alone."""
         raise NotImplementedError
+
+    def recall(self, episode: Episode) -> Analysis | None:
+        """The episode's skills, when the teacher needs them."""
+        return episode.analysis
 
     def view(self, episode: Episode, episode_skill: str, step_skill: str) -> Skills | None:
         """The teacher's view: which prompt slots this source's text goes into. None if there is no text."""

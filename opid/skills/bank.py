@@ -1,0 +1,213 @@
+"""A skill bank, read from SkillRL's JSON, a Markdown folder with `skill_mapping.json`, or a folder of `SKILL.md`."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypeVar
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from opid.config_file import read_yaml
+from opid.errors import OpidError
+from opid.section import Names
+
+GENERAL = "general_skills"
+INDEX = "skill_mapping.json"
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*(\n.*?)??\n---[ \t]*(?:\n|\Z)", re.DOTALL)
+
+
+class Skill(NamedTuple):
+    id: str
+    text: str  # as a prompt shows it
+    key: str = ""  # what embedding retrieval compares with the task
+
+
+@dataclass(frozen=True)
+class Bank:
+    path: Path
+    general: Sequence[Skill]
+    specific: dict[str, list[Skill]]  # by category
+    mistakes: Sequence[Skill] = ()
+    routes: dict[str, str] = field(default_factory=dict)  # task type -> category
+    keywords: dict[str, list[str]] = field(default_factory=dict)  # task type or category -> words
+    documents: bool = False  # each skill is a whole Markdown file
+
+    def render(self, specific: Sequence[Skill], general: Sequence[Skill] = (), mistakes: Sequence[Skill] = ()) -> str:
+        if self.documents:
+            return "\n\n".join(skill.text for skill in (*general, *specific))
+        parts = {"For this kind of task": specific, "In general": general, "Mistakes to avoid": mistakes}
+        return "\n\n".join(_listed(heading, skills) for heading, skills in parts.items() if skills)
+
+
+def _listed(heading: str, skills: Sequence[Skill]) -> str:
+    return skills[0].text if len(skills) == 1 else "\n".join([f"{heading}:", *(f"- {skill.text}" for skill in skills)])
+
+
+def load_bank(path: Path) -> Bank:
+    if path.name == INDEX or (path / INDEX).is_file():
+        bank = _indexed_bank(path if path.name == INDEX else path / INDEX)
+    elif path.is_dir():
+        bank = _skill_folder(path, sorted(path.rglob("SKILL.md")))
+    elif path.suffix.lower() == ".md":
+        bank = _skill_folder(path.parent, [path])
+    else:
+        bank = _json_bank(path)
+    if not (bank.general or bank.mistakes or any(bank.specific.values())):
+        raise OpidError(
+            f"{path} holds no skills. A bank is a JSON file with {GENERAL} or task_specific_skills, "
+            f"a folder with {INDEX}, or a folder of NAME/SKILL.md files."
+        )
+    for name, category in bank.routes.items():
+        if category not in bank.specific and category != GENERAL:
+            raise OpidError(f"{bank.path}, task_to_skill.{name}: the bank has no skills named {category!r}")
+    for name in bank.keywords:
+        if name not in bank.routes and name not in bank.specific:
+            raise OpidError(f"{bank.path}, task_keywords.{name}: this is neither in task_to_skill nor a category")
+    return bank
+
+
+class _Record(BaseModel):
+    """As in the published readers, a missing field is empty and an unknown one is ignored."""
+
+    model_config = ConfigDict(str_strip_whitespace=True, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_missing(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            raise ValueError("this should be an object with named fields")
+        return {name: value for name, value in values.items() if value is not None}
+
+
+class _Entry(_Record):
+    skill_id: str = ""
+    title: str = ""
+    principle: str = ""
+    when_to_apply: str = ""
+
+    @model_validator(mode="after")
+    def _has_text(self) -> Self:
+        if not (self.title or self.principle):
+            raise ValueError("a skill needs a title or a principle")
+        return self
+
+    def skill(self, with_occasion: bool) -> Skill:
+        text = _join(": ", self.title, self.principle)
+        occasion = f"When: {self.when_to_apply}" if with_occasion and self.when_to_apply else ""
+        key = _join(". ", self.title, self.principle, self.when_to_apply)
+        return Skill(self.skill_id, _join(" ", text, occasion), key)
+
+
+class _Mistake(_Record):
+    mistake_id: str = ""
+    description: str = ""
+    how_to_avoid: str = ""
+
+    @model_validator(mode="after")
+    def _has_text(self) -> Self:
+        if not (self.description or self.how_to_avoid):
+            raise ValueError("a mistake needs a description or how_to_avoid")
+        return self
+
+    def skill(self) -> Skill:
+        mistake = self.description and f"Mistake: {self.description}"
+        return Skill(self.mistake_id, _join(" Instead: ", mistake, self.how_to_avoid))
+
+
+class _Routing(_Record):
+    task_to_skill: dict[str, str] = {}
+    task_keywords: dict[str, Names] = {}
+
+
+class _JsonBank(_Routing):
+    general_skills: list[_Entry] = []
+    specific: dict[str, list[_Entry]] = Field(
+        {}, validation_alias=AliasChoices("task_specific_skills", "query_type_skills")
+    )
+    common_mistakes: list[_Mistake] = []
+
+
+class _Index(_Routing):
+    skill_files: dict[str, str]
+
+
+class _FrontMatter(_Record):
+    name: str = ""
+    description: str = ""
+    keywords: Names = []
+
+
+Record = TypeVar("Record", bound=_Record)
+
+
+def _json_bank(path: Path) -> Bank:
+    file = _parse(_JsonBank, _read_json(path), path)
+    general = [entry.skill(with_occasion=False) for entry in file.general_skills]
+    specific = {name: [entry.skill(with_occasion=True) for entry in entries] for name, entries in file.specific.items()}
+    mistakes = [entry.skill() for entry in file.common_mistakes]
+    return Bank(path, general, specific, mistakes, file.task_to_skill, file.task_keywords)
+
+
+def _indexed_bank(path: Path) -> Bank:
+    index, skills = _parse(_Index, _read_json(path), path), {}
+    for name, file in index.skill_files.items():
+        if Path(file).is_absolute() or ".." in Path(file).parts or not (path.parent / file).is_file():
+            raise OpidError(f"{path}, skill_files.{name}: {file} is not a file inside the bank's folder")
+        if not (text := _read(path.parent / file).strip()):
+            raise OpidError(f"{path}, skill_files.{name}: {file} is empty")
+        skills[name] = [Skill(name, text, text)]
+    return Bank(path, skills.pop(GENERAL, []), skills, (), index.task_to_skill, index.task_keywords, documents=True)
+
+
+def _skill_folder(root: Path, files: Iterable[Path]) -> Bank:
+    """A file's category is the first folder on its path. One in `general_skills/`, or at the top, is general."""
+    skills: dict[str, list[Skill]] = {}
+    keywords: dict[str, list[str]] = {}
+    for path in files:
+        text, category = _read(path), (*path.relative_to(root).parent.parts, GENERAL)[0]
+        found = _FRONT_MATTER.match(text)
+        head = _parse(_FrontMatter, (found and read_yaml(found[1] or "", path)) or {}, path)
+        if not (body := text[found.end() if found else 0 :].strip()):
+            raise OpidError(f"{path} holds no text below its front matter")
+        key = _join(". ", head.name, head.description) if head.description else body
+        skills.setdefault(category, []).append(Skill(head.name or path.parent.name, body, key))
+        if head.keywords and category != GENERAL:
+            keywords.setdefault(category, []).extend(head.keywords)
+    return Bank(root, skills.pop(GENERAL, []), skills, keywords=keywords, documents=True)
+
+
+def _join(separator: str, *parts: str) -> str:
+    return separator.join(filter(None, parts))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise OpidError(f"cannot read the skill bank {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise OpidError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _read_json(path: Path) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+            raise OpidError(f"{path}: the key {repeated[0]!r} appears twice in one object, so one would be lost")
+        return dict(pairs)
+
+    try:
+        return json.loads(_read(path), object_pairs_hook=unique)
+    except json.JSONDecodeError as error:
+        raise OpidError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
+
+
+def _parse(record: type[Record], values: Any, path: Path) -> Record:
+    try:
+        return record.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        entry = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"]).lstrip(".")
+        raise OpidError(f"{_join(', ', str(path), entry)}: {problem['msg'].removeprefix('Value error, ')}") from None

@@ -14,6 +14,7 @@ from opid.losses import token_weights
 from opid.methods.skill05 import topk_jsd
 from opid.records import as_tokens
 from opid.scorer import Scorer
+from opid.skills.thinning import farthest_points
 
 from .helpers import flat, vector_file
 from .recorded import bank_source, method_for
@@ -133,3 +134,8 @@ def test_keyword_retrieval(case, tmp_path):
         task = Task("id", "any" if categories & {"pick_and_place", "clean"} else query["category"], query["task"])
         assert [skill.id for skill in source.specific(source.bank, task)] == query["specific_ids"]
         assert [skill.id for skill in source.general(source.bank)] == query["general_ids"]
+
+
+@pytest.mark.parametrize("case", cases("farthest_point_sampling"))
+def test_farthest_point_sampling(case):
+    assert farthest_points(np.array(case["embeddings"]), case["n_samples"], case["start_index"]) == case["selected"]

@@ -1,6 +1,8 @@
-"""A scripted player for warm starts. Left alone it plays badly on purpose; shown a skill, it plays well.
+"""A scripted teacher for warm starts. What it does and what it teaches are separate.
 
-A model trained on it knows the syntax and can follow a skill, yet has much to learn from its own episodes.
+It acts with the mistakes that a small model makes, so that the lessons cover how to recover from them. It teaches
+imperfect play under the plain prompt and good play under a skill, so that a model trained on it knows the syntax and
+can follow a skill, yet has much to learn from its own episodes.
 """
 
 import random
@@ -13,51 +15,61 @@ from .engine import Room
 from .game import APPLIANCES
 from .rules import GENERAL_SKILL, SEARCH, Tracker, plan, read_goal, step_skill, type_of
 
-WANDER = 0.2  # chance of going to any place at all, whatever the situation
-FUMBLE = 0.15  # chance of any listed command, drawn by verb
-STALL = 0.02  # chance of heading for the place where it already stands, which does nothing
-SKIP_TREATMENT = 0.6  # chance of heading for the target with an object that is not yet clean, hot or cool
-HUNCH = 0.6  # chance that a search tries the right type of place, which teaches where things are kept
+# Chances at a carelessness of 1.
+WANDER = 0.3  # going to any place at all, whatever the situation
+FUMBLE = 0.15  # any listed command, drawn by verb
+SKIP_TREATMENT = 0.6  # heading for the target with an object that is not yet clean, hot or cool
+
+MISFIRE = 0.12  # chance of acting on a belief that may be false, such as taking what is not there
+# Chances that a search tries the type of place where the object really is. In lessons, that teaches where things are
+# kept. In its own actions it must be rare, or a model learns that the object is always wherever it goes.
+TAUGHT_HUNCH, ACTED_HUNCH = 0.6, 0.15
 
 
 class Demonstrator:
-    def __init__(self, task: Task, room: Room, rng: random.Random) -> None:
+    def __init__(self, task: Task, room: Room, rng: random.Random, carelessness: float) -> None:
         self.room, self.rng = room, rng
         self.tracker = Tracker(read_goal(task))
         outline = plan(self.tracker.goal._replace(object="object", target="target"))
         views = [("", 1.0), (outline, 0.7), (f"{outline}\n{GENERAL_SKILL}", 0.2)]
-        bank, self.carelessness = rng.choices(views, weights=[8, 1, 1])[0]
-        self.skills = Skills(bank=bank)
+        bank, share = rng.choices(views, weights=[8, 1, 1])[0]
+        self.skills, self.carelessness = Skills(bank=bank), carelessness * share
 
-    def act(self, turn_observation: str, commands: Sequence[str]) -> Move:
+    def act(self, observation: str, commands: Sequence[str]) -> Move:
         tracker, rng = self.tracker, self.rng
-        tracker.observe(turn_observation, commands)
+        tracker.observe(observation, commands)
         advice = tracker.advice()
-        move = Move(self._blunder() or self._carry_out(advice))
-        if rng.random() < (0.3 if advice == SEARCH else 0.6):  # decisive turns are the rarer ones
-            move.with_skills[Skills(episode=plan(tracker.goal))] = self._carry_out(advice)
-        if rng.random() < 0.1:
-            move.with_skills[Skills(step=step_skill(advice))] = self._carry_out(advice)
-        return move
+        good = self._carry_out(advice, TAUGHT_HUNCH)
+        lessons = {self.skills: self._blunder(self.carelessness) or good}
+        if rng.random() < (0.15 if advice == SEARCH else 0.3):  # decisive turns are the rarer ones
+            lessons[self.skills._replace(episode=plan(tracker.goal))] = good
+        if rng.random() < 0.08:
+            lessons[self.skills._replace(step=step_skill(advice))] = good
+        action = self._misfire() if rng.random() < MISFIRE else self._blunder(0.4)
+        return Move(action or self._carry_out(advice, ACTED_HUNCH), lessons)
 
-    def _blunder(self) -> str:
+    def _blunder(self, carelessness: float) -> str:
         tracker, rng = self.tracker, self.rng
-        draw = rng.random() / self.carelessness
-        if draw < WANDER:
+        draw = rng.random()
+        if draw < WANDER * carelessness:
             return self._any("go")
-        if draw < WANDER + FUMBLE:
+        if draw < (WANDER + FUMBLE) * carelessness:
             return self._any(rng.choice(sorted({command.split()[0] for command in tracker.commands})))
-        if draw < WANDER + FUMBLE + STALL and tracker.at:
-            return f"go to {tracker.at}"
         holds_it = type_of(tracker.held) == tracker.goal.object
-        if holds_it and tracker.goal.kind in APPLIANCES and rng.random() < SKIP_TREATMENT * self.carelessness:
-            return self._carry_out(tracker.deliver())
+        if holds_it and tracker.goal.kind in APPLIANCES and rng.random() < SKIP_TREATMENT * carelessness:
+            return self._carry_out(tracker.deliver(), 0)
         return ""
+
+    def _misfire(self) -> str:
+        tracker = self.tracker
+        here, thing = tracker.at or tracker.receptacles[0], f"{tracker.goal.object} {self.rng.choice('1112')}"
+        takes = [f"take {thing} from {here}"] * 3
+        return self.rng.choice([*takes, f"go to {here}", f"go to {here}", f"open {here}", f"move {thing} to {here}"])
 
     def _any(self, verb: str) -> str:
         return self.rng.choice([command for command in self.tracker.commands if command.startswith(verb)] or ["look"])
 
-    def _carry_out(self, advice: str) -> str:
+    def _carry_out(self, advice: str, hunch: float) -> str:
         if advice != SEARCH:
             return advice
         places = self.tracker.unsearched()
@@ -65,7 +77,7 @@ class Demonstrator:
             return self._any("go")
         sought = self.tracker.sought()
         likely = [place for place in places if sought in map(type_of, self.room.contents[place])]
-        if likely and self.rng.random() < HUNCH:
+        if likely and self.rng.random() < hunch:
             kind = type_of(self.rng.choice(likely))
         else:
             kind = self.rng.choice(sorted(set(map(type_of, places))))

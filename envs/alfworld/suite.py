@@ -52,8 +52,8 @@ class RoomSuite(Suite):
     def analyze(self, episode: Episode, max_step_skills: int) -> Analysis:
         return rules.analyze(episode, max_step_skills)
 
-    def demonstrator(self, task: Task, env: Room, rng: random.Random) -> Demonstrator:
-        return Demonstrator(task, env, rng)
+    def demonstrator(self, task: Task, env: Room, rng: random.Random, carelessness: float) -> Demonstrator:
+        return Demonstrator(task, env, rng, carelessness)
 
 
 class ALFWorld(RoomSuite):

@@ -3,7 +3,7 @@
     python benchmarks/webshop.py                    the real 1,000 products
     python benchmarks/webshop.py --synthetic DIR    also 1.18M products remixed from those, built once under DIR
 
-Building takes minutes and 8 GB of disk; each of its two stages is skipped once it is done.
+Building takes minutes and 6 GB of disk; each of its two stages is skipped once it is done.
 """
 
 import argparse
@@ -97,7 +97,8 @@ def measure(catalogue, rounds, clock):
 
     rng, steps, searches = random.Random(0), [], []
     for _ in range(rounds):
-        live = [(suite.open(task), shopper(task, rng), None) for task in rng.sample(tasks, min(256, len(tasks)))]
+        opened = [(suite.open(task), shopper(task, rng), None) for task in rng.sample(tasks, min(256, len(tasks)))]
+        live = opened  # `opened` keeps all 256 until memory is read
         while live:
             playing, live = live, []
             for env, player, step in playing:

@@ -127,7 +127,7 @@ def _index(texts: Iterable[str], scratch: Path | None, allocate: Callable[[str, 
             frequency += np.bincount(pairs >> 32, minlength=len(numbers))
             blocks += 1
 
-        vocabulary, postings, with_terms = len(numbers), int(frequency.sum()), np.count_nonzero(lengths)
+        vocabulary, postings, with_terms = len(numbers), int(frequency.sum()), len(lengths) - lengths.count(0)
         shapes = ((vocabulary,), (vocabulary, 2), (postings,), (postings,), (2,))
         index = BM25(*map(allocate, BM25._fields, shapes, (np.uint64, np.int64, np.int32, np.float32, np.int64)))
         keys = np.fromiter(map(_key, numbers), np.uint64)

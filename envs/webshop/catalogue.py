@@ -85,8 +85,9 @@ class Catalogue:
                 ranges.extend([*product.prices, np.nan][:2])
                 asins.append(product.asin)
         by_asin = np.argsort(asins)
-        for name, values in {"offsets": offsets, "by_asin": by_asin, "ranges": np.reshape(ranges, (-1, 2))}.items():
-            np.save(folder / f"{name}.npy", values)
+        np.save(folder / "by_asin.npy", by_asin)
+        np.save(folder / "offsets.npy", offsets)
+        np.save(folder / "ranges.npy", np.reshape(ranges, (-1, 2)))
         read = Catalogue(folder)._read
         numbers = tqdm(by_asin, desc="indexing", unit=" products", disable=None)
         BM25.build((read(number).document for number in numbers), folder / "index")

@@ -1,16 +1,19 @@
 """Attention over a prefix tree. It plugs into stock transformers models, so there is no model code here."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from opid.tree import Tree
 
 # (layer, query [heads, tokens, d], key and value [kv heads, tokens, d], scale) -> [tokens, heads, d]
 Attend = Callable[[int, Tensor, Tensor, Tensor, float | None], Tensor]
+TreeAttend = Callable[[Tree, torch.device, torch.dtype], Attend]
 
 
 def delegated_attention(
@@ -32,7 +35,7 @@ def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(visible, 0.0, -torch.inf).to(dtype)
 
 
-class TreeAttention:
+class BlockAttention:
     """Cuts the tree into blocks of queries. A block sees itself and the path to its first token, and nothing else.
 
     The work follows the length of the paths and not of the tree, and the number of calls ignores how much it branches.
@@ -59,3 +62,29 @@ class TreeAttention:
                 for queries, seen_keys, seen_values, bias in zip(query.split(self.block, 1), keys, values, self.biases)
             ]
         )
+
+
+class FlexTreeAttention:
+    """The GPU path: one fused kernel, which skips the blocks of the mask that are empty."""
+
+    def __init__(self, tree: Tree, device: torch.device, dtype: torch.dtype) -> None:
+        self.size, self.dtype = len(tree.tokens), dtype
+        # Whole blocks, and never just one, so that a single compilation serves every tree.
+        self.padded = max(256, -(-self.size // 128) * 128)
+        ends = torch.cat((tree.subtree_end, torch.arange(self.size, self.padded) + 1)).to(device)
+
+        def on_path(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return (key <= query) & (query < ends[key])
+
+        self.mask = create_block_mask(on_path, None, None, self.padded, self.padded, device)
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        padding = (0, 0, 0, self.padded - self.size)
+        states = (F.pad(part[None].to(self.dtype), padding).contiguous() for part in (query, key, value))
+        kernel = _compiled_flex() if query.is_cuda else flex_attention  # on a CPU only to test the mask
+        return kernel(*states, block_mask=self.mask, scale=scale, enable_gqa=True)[0, :, : self.size].transpose(0, 1)
+
+
+@functools.cache
+def _compiled_flex() -> Any:
+    return torch.compile(flex_attention, dynamic=True)

@@ -62,6 +62,11 @@ class Batch(Rows):
         """[turns]. An episode that is alone in its group has no baseline."""
         return self.group[self.first].bincount()[self.group] > 1
 
+    @functools.cached_property
+    def sampler_logp(self) -> Tensor:
+        """[tokens]. NaN where no engine gave one."""
+        return torch.tensor([p for turn in self.turns for p in turn.sampler_logp or [torch.nan] * len(turn.response)])
+
     def note(self, name: str, values: Tensor | Sequence[object], per_token: bool = False) -> None:
         """Save a value with each turn, for whoever reads the episodes later."""
         if isinstance(values, Tensor):

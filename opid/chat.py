@@ -16,8 +16,14 @@ if TYPE_CHECKING:
 _FIRST, _REPLY, _SECOND = "@@first@@", "@@reply@@", "@@second@@"
 
 
+def with_roles(texts: Sequence[str]) -> list[dict[str, str]]:
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+
+
 class Chat:
     """The template is rendered once, around markers. After that a prompt is a concatenation of token arrays."""
+
+    ids_per_token = 1
 
     def __init__(self, tokenizer: "PreTrainedTokenizerFast", end_ids: Iterable[int] = ()) -> None:
         if not tokenizer.chat_template:
@@ -44,10 +50,9 @@ class Chat:
         self.encode = functools.lru_cache(maxsize=4096)(self._encode)  # a group's episodes repeat each other
 
     def _render(self, *texts: str) -> str:
-        messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
         return str(
             self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
+                with_roles(texts), tokenize=False, add_generation_prompt=True, enable_thinking=False
             )
         )
 
@@ -56,6 +61,13 @@ class Chat:
 
     def decode(self, response: Sequence[int]) -> str:
         return self._plain.decode(self._body(response), skip_special_tokens=False)
+
+    def spell(self, prompt: Tokens) -> str:
+        return self._plain.decode(prompt.tolist(), skip_special_tokens=False)
+
+    def reply(self, text: str) -> Tokens:
+        """Text as a finished reply, for a player that is not the model."""
+        return np.append(self.encode(text), np.int32(self.end_id))
 
     def _body(self, response: Sequence[int]) -> Sequence[int]:
         return response[:-1] if response and response[-1] in self.end_ids else response
@@ -71,3 +83,26 @@ class Chat:
         for index, message in enumerate(messages):
             pieces += (message, self.to_user if index % 2 else self.to_assistant)
         return np.concatenate(pieces)
+
+
+class TextChat(Chat):
+    """For a player without a tokenizer of ours, such as an endpoint or a person. Ids are UTF-8 bytes."""
+
+    ids_per_token = 4  # about what English takes, so that limits in tokens keep their meaning
+
+    def __init__(self) -> None:
+        self.end_id = 256
+        self.end_ids = self.control_ids = {self.end_id}
+        self.opening, self.opens_reasoning = as_tokens(), False
+        self.to_user = self.to_assistant = as_tokens([self.end_id])
+        self.encode = functools.lru_cache(maxsize=0)(lambda text: as_tokens(list(text.encode(errors="replace"))))
+
+    def decode(self, response: Sequence[int]) -> str:
+        return bytes(self._body(response)).decode()
+
+    def messages(self, prompt: Tokens) -> list[str]:
+        parts = np.split(prompt, (prompt == self.end_id).nonzero()[0] + 1)
+        return [self.decode(part.tolist()) for part in parts[:-1]]
+
+    def spell(self, prompt: Tokens) -> str:
+        return "\n\n".join(self.messages(prompt)).strip()

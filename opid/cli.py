@@ -2,13 +2,15 @@
 
 import argparse
 import asyncio
+import contextlib
+import os
 import signal
 import sys
 from collections.abc import Coroutine, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from opid.config_file import is_run, load_config, read_overrides
+from opid.config_file import is_run, load_config, read_overrides, resolve_config, write_config
 from opid.errors import OpidError
 from opid.plugins import BUILT_IN, Choice, find
 
@@ -31,8 +33,18 @@ def run(work: Coroutine[Any, Any, T]) -> T:
         signal.signal(signal.SIGTERM, previous)
 
 
+def say(text: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(text)
+
+
 def train_command(args: argparse.Namespace) -> None:
     config = load_config(args.config, [*args.preset, *args.overrides])
+    if args.dry_run:
+        from opid.dry_run import describe_cost
+
+        write_config(config, sys.stdout)
+        return print(describe_cost(config, args.gpus))
     from opid.evaluation import describe
     from opid.loop import train
 
@@ -40,8 +52,8 @@ def train_command(args: argparse.Namespace) -> None:
     for split in before | after:
         for label, results in (("before", before), ("after", after)):
             if split in results:
-                print(f"{split}, {label + ':':7} {describe(results[split])}")
-    print(f"The run is in {config.out}")
+                say(f"{split}, {label + ':':7} {describe(results[split])}")
+    say(f"The run is in {config.out}")
 
 
 def evaluate_command(args: argparse.Namespace) -> None:
@@ -50,10 +62,25 @@ def evaluate_command(args: argparse.Namespace) -> None:
     from opid.evaluation import describe, evaluate
 
     for split, result in run(evaluate(config, source if is_run(source) else None)).items():
-        print(f"{split}: {describe(result)}")
+        say(f"{split}: {describe(result)}")
         for name, figures in result["types"].items():
-            print(f"  {name:32} {figures['success']:6.1%} of {figures['n']}")
-    print(f"The results are in {config.out / 'eval'}")
+            say(f"  {name:32} {figures['success']:6.1%} of {figures['n']}")
+    say(f"The results are in {config.out / 'eval'}")
+
+
+def play_command(args: argparse.Namespace) -> None:
+    from opid.play import play
+
+    if only_env := args.config in BUILT_IN["env"] or (":" in args.config and not Path(args.config).exists()):
+        config = resolve_config({"env": {"name": args.config}, "model": {"name": "none"}}, args.overrides, "play")
+    else:
+        config = load_config(args.config, args.overrides)
+    with contextlib.suppress(EOFError):
+        episode = run(play(config, args.task, with_model=not only_env and config.engine.name != "openai"))
+        outcome = episode.fault or ("Success" if episode.success else "Failure")
+        print(
+            f"\n{episode.final_observation}\n{outcome} after {len(episode.turns)} turns, return {episode.total_reward:g}"
+        )
 
 
 def data_command(args: argparse.Namespace) -> None:
@@ -76,6 +103,17 @@ def parser() -> argparse.ArgumentParser:
         command.add_argument("config", metavar="CONFIG", help="a YAML file, a bundled config's name, or a run folder")
         command.add_argument("overrides", nargs="*", metavar="key=value", help="such as rollout.tasks=4")
         command.set_defaults(function=function, preset=preset)
+        if function is train_command:
+            command.add_argument("--dry-run", action="store_true", help="print the config and what the run would cost")
+            command.add_argument(
+                "--gpus", type=int, default=1, choices=range(1, 4097), metavar="N", help="for --dry-run"
+            )
+
+    play = commands.add_parser("play", help="play an episode yourself, and see the exact prompt")
+    play.add_argument("config", metavar="CONFIG|ENV", help="a config, or just an environment's name")
+    play.add_argument("overrides", nargs="*", metavar="key=value")
+    play.add_argument("--task", metavar="ID", help="by default, the first training task")
+    play.set_defaults(function=play_command)
 
     data = commands.add_parser("data", help="download or import an environment's data")
     data.add_argument("name", metavar="NAME", help="such as alfworld")
@@ -94,7 +132,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if argv and argv[0] in BUILT_IN["command"]:
             find("command", argv[0])(argv[1:])
         else:
-            args = parser().parse_args(argv)
+            args, rest = parser().parse_known_args(argv)
+            args.overrides += rest  # argparse stops collecting them at the first flag
             args.function(args)
     except (OpidError, OSError) as error:
         sys.exit(f"opid: {error}")

@@ -5,7 +5,7 @@ import contextlib
 import hashlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 import orjson
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
+from opid.chat import with_roles
 from opid.errors import OpidError
 from opid.files import write_atomically
 from opid.section import Section, UserPath
@@ -21,9 +22,7 @@ Count = Callable[[str, float], None]
 MAX_PAUSE = 120  # seconds, whatever Retry-After asks for
 
 
-class ClientOptions(Section):
-    model: str | None = None
-    """The endpoint's name for the model. It can be left out if the endpoint serves only one."""
+class EndpointOptions(Section):
     base_url: str | None = None
     """By default `$OPENAI_BASE_URL`, or else OpenAI's own."""
     api_key_env: str = "OPENAI_API_KEY"
@@ -63,10 +62,13 @@ class NoReply(Exception):
 
 
 class ChatClient:
-    def __init__(self, options: ClientOptions, cache: Path, config_key: str) -> None:
+    def __init__(
+        self, options: EndpointOptions, model: str | None, cache: Path, config_key: str, model_key: str
+    ) -> None:
+        """The two keys say where the options and the model's name are set, for error messages."""
         import openai  # slow to import, and most commands never need it
 
-        self.options, self.cache, self.config_key, self.model = options, cache, config_key, options.model
+        self.options, self.model, self.model_key, self.cache = options, model, model_key, options.cache or cache
         url = options.base_url or os.environ.get("OPENAI_BASE_URL", "").strip()
         key = os.environ.get(options.api_key_env, "").strip()
         if not url and not key:
@@ -88,19 +90,20 @@ class ChatClient:
             if not self.model:
                 listed = await self._persist(lambda: self.api.models.list(), lambda *_: None, tries=2)
                 if len(names := [model.id for model in getattr(listed, "data", None) or ()]) != 1:
-                    raise OpidError(f"{self.address} serves {len(names)} models. Name one in {self.config_key}.model.")
+                    raise OpidError(f"{self.address} serves {len(names)} models. Name one in {self.model_key}.")
                 self.model = names[0]
-            request = self._request("Reply with an empty JSON object.", settings | {"max_tokens": 16})
+            request = self._request(["Reply with an empty JSON object."], settings | {"max_tokens": 16})
             await self._persist(lambda: self.api.chat.completions.create(**request), lambda *_: None, tries=2)
         except NoReply as error:
             if error.kind not in ("rate_limited", "server_errors") or not self.model:  # those two pass by themselves
                 raise OpidError(
                     f"the endpoint {self.address} cannot be used: {error}\n"
-                    f"Check that it is running, and check OPENAI_BASE_URL and {self.config_key}.model."
+                    f"Check that it is running, and check OPENAI_BASE_URL and {self.model_key}."
                 ) from None
 
-    async def ask(self, prompt: str, settings: dict[str, Any], count: Count) -> str:
-        request = self._request(prompt, settings)
+    async def ask(self, messages: Sequence[str], settings: dict[str, Any], count: Count) -> str:
+        """The reply to alternating user and assistant messages."""
+        request = self._request(messages, settings)
         digest = hashlib.sha256(orjson.dumps([self.address, request], option=orjson.OPT_SORT_KEYS)).hexdigest()
         path = self.cache / digest[:2] / f"{digest}.json"
         if path.exists():
@@ -120,8 +123,8 @@ class ChatClient:
         write_atomically(path, orjson.dumps({"request": request, "reply": reply}))
         return reply
 
-    def _request(self, prompt: str, settings: dict[str, Any]) -> dict[str, Any]:
-        return {"model": self.model, "messages": [{"role": "user", "content": prompt}], **settings}
+    def _request(self, messages: Sequence[str], settings: dict[str, Any]) -> dict[str, Any]:
+        return {"model": self.model, "messages": with_roles(messages), **settings}
 
     async def _persist(self, call: Callable[[], Any], count: Count, tries: int) -> Any:
         for attempt in range(tries):

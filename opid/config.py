@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
+from opid.errors import OpidError
 from opid.plugins import Choice
 from opid.section import Names, Schedule, Section, UserPath
 from opid.suite import ReplyStyle
@@ -27,6 +28,32 @@ class ModelConfig(Section):
     def _absolute_folder(cls, name: str) -> str:
         folder = Path(name).expanduser()
         return str(folder.absolute()) if name != "nano" and (folder.is_dir() or name[:1] in "~./") else name
+
+
+class LoraConfig(Section):
+    rank: NonNegativeInt = 0
+    """0 trains all the weights. With LoRA the reference policy is the base model, so no copy is kept."""
+    alpha: PositiveFloat | None = None
+    """Adapters are scaled by alpha / rank. By default, twice the rank."""
+    targets: Names = []
+    """The layers to adapt, such as `q_proj,v_proj`. By default, every linear layer in the blocks."""
+
+
+class ZeroConfig(Section):
+    stage: Annotated[int, Field(ge=0, le=3)] | None = None
+    """DeepSpeed ZeRO's stage. 0 is no DeepSpeed, for one rank. By default 0 on one rank and 2 on several."""
+    offload: Literal["none", "optimizer", "all"] = "none"
+    """What to keep in host memory: the optimiser's state, or under stage 3 the weights as well."""
+    persistence_threshold: NonNegativeInt = 100_000
+    """Under stage 3, weights with fewer elements stay whole on every rank."""
+
+    def stage_for(self, ranks: int) -> int:
+        stage = self.stage if self.stage is not None else 2 * (ranks > 1 or self.offload != "none")
+        if not stage and (ranks > 1 or self.offload != "none"):
+            raise OpidError("several ranks, and zero.offload, need zero.stage to be 1, 2 or 3.")
+        if self.offload == "all" and stage != 3:
+            raise OpidError("zero.offload=all needs zero.stage=3.")
+        return stage
 
 
 class PromptConfig(Section):
@@ -64,6 +91,8 @@ class RolloutConfig(Section):
     """The longest reply."""
     temperature: PositiveFloat = 1.0
     """For sampling, and for every log-probability in training. There is no top-k or top-p."""
+    max_sampler_gap: PositiveFloat = 0.2
+    """Stop if the sampler's log-probabilities differ from the trainer's by more than this on average."""
     env_timeout: PositiveFloat = 300
     """Seconds after which a call to the environment counts as a fault."""
     max_faults: NonNegativeInt = 8
@@ -86,6 +115,8 @@ class LossConfig(Section):
     """The ratio is clipped above at 1 + this."""
     dual_clip: Annotated[float, Field(gt=1)] = 3.0
     """The cap on the ratio where the advantage is negative."""
+    importance_cap: Annotated[float, Field(ge=1)] | None = None
+    """Weight each token's policy loss by trainer over sampler probability, up to this. It corrects for a bf16 sampler."""
     kl_weight: NonNegativeFloat = 0.01
     """Of the KL to the initial model. At 0 no reference model is kept."""
     kl_estimator: KLEstimator = "k3"
@@ -152,6 +183,8 @@ class Config(Section):
     env: Choice
     method: Choice = Choice(name="opid")
     engine: Choice = Choice(name="torch")
+    lora: LoraConfig = LoraConfig()
+    zero: ZeroConfig = ZeroConfig()
     prompt: PromptConfig = PromptConfig()
     rollout: RolloutConfig = RolloutConfig()
     advantage: AdvantageConfig = AdvantageConfig()

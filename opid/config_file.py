@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from ruamel.yaml import YAML, YAMLError
 
@@ -25,11 +25,15 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     else:
         path = _locate(str(source), Path())
         values = _read_chain(path)
+    return resolve_config(values, overrides, path.stem)
+
+
+def resolve_config(values: dict[str, Any], overrides: Sequence[str], label: str) -> Config:
     defaults = {kind: {"name": Config.model_fields[kind].default.name} for kind in ("method", "engine")}
     values = _merge(_merge(defaults, values), read_overrides(overrides))
     if "out" not in values:
         name = str(dict(flatten(values)).get("method.name"))
-        values["out"] = f"runs/{path.stem}-{name.rpartition(':')[2]}-seed{values.get('seed', 0)}"
+        values["out"] = f"runs/{label}-{name.rpartition(':')[2]}-seed{values.get('seed', 0)}"
     config = Config.parse(values)
     for kind in ("env", "method", "engine"):
         getattr(config, kind).resolve(kind)
@@ -44,8 +48,8 @@ def is_run(path: Path) -> bool:
     return (path / "run.json").is_file()
 
 
-def write_config(config: Config, path: Path) -> None:
-    YAML().dump(config.model_dump(mode="json"), path)
+def write_config(config: Config, target: Path | TextIO) -> None:
+    YAML().dump(config.model_dump(mode="json"), target)
 
 
 def read_yaml(content: bytes | str, origin: object) -> Any:

@@ -1,7 +1,7 @@
 """Plays every task of a split once. It needs a model and a config: no trainer and no analyzer."""
 
-import asyncio
 import contextlib
+import functools
 import hashlib
 import itertools
 import math
@@ -15,6 +15,7 @@ from typing import Any
 import orjson
 from tqdm import tqdm
 
+from opid import ranks
 from opid.agent import Agent
 from opid.config import Config
 from opid.config_file import is_run
@@ -87,10 +88,11 @@ class Evaluator:
             figures = {"success": episode.success, "score": episode.score, "turns": len(episode.turns)}
             return {"id": task.id, "type": task.type} | ({"fault": episode.fault} if episode.fault else figures)
 
-        with tqdm(total=len(self.tasks[split]), desc=split, unit="task", leave=False, disable=None) as bar:
-            outcomes = await asyncio.gather(*map(outcome, self.tasks[split]))
+        share = len(self.tasks[split][:: ranks.count()])
+        with tqdm(total=share, desc=split, unit="task", leave=False, disable=True if ranks.rank() else None) as bar:
+            outcomes = await ranks.share_out(outcome, self.tasks[split])
         if not (played := [outcome for outcome in outcomes if "fault" not in outcome]):
-            raise actor.fault_error()
+            raise OpidError(f"the set-up failed in every episode of {split}: {outcomes[0]['fault']}")
         by_type = defaultdict(list)
         for one in played:
             by_type[one["type"]].append(one)
@@ -125,7 +127,7 @@ class Evaluator:
         results = {}
         for name, (split, view) in self.cases.items():
             results[name] = await self.play(agent, split, view, step)
-            _save(self.config.out / "eval" / f"{name}{suffix}.json", results[name])
+            ranks.on_main(functools.partial(_save, self.config.out / "eval" / f"{name}{suffix}.json", results[name]))
         return results
 
 
@@ -151,4 +153,10 @@ async def evaluate(config: Config, trained: Path | None = None) -> dict[str, Res
     suffix = ".untrained" if is_run(config.out) and not trained else ""
     with contextlib.closing(open_suite(config.env)) as suite:
         evaluator = Evaluator(config, suite)
-        return await evaluator.run(Agent(config, suite, model), step, suffix)
+        agent = Agent(config, suite, model)
+        try:
+            await agent.engine.check()
+            agent.engine.wake()
+            return await evaluator.run(agent, step, suffix)
+        finally:
+            await agent.engine.close()

@@ -1,6 +1,5 @@
 """What a method can ask for during one iteration: rollouts, scores under any view, and a place for its metrics."""
 
-import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -10,11 +9,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from opid import ranks
 from opid.batch import Batch, Rows
 from opid.errors import OpidError
 from opid.records import Row, Skills
 from opid.rollout import Actor, derive_seed
 from opid.scorer import Scorer
+from opid.weights import BaseWeights
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -26,7 +27,7 @@ class Iteration:
     run_seed: int
     actor: Actor
     policy: Scorer
-    reference: Scorer | None
+    reference: Scorer | BaseWeights | None
     metrics: dict[str, float] = field(default_factory=dict)
 
     def seed(self, *parts: object) -> int:
@@ -36,8 +37,15 @@ class Iteration:
         self.metrics[name] = self.metrics.get(name, 0) + amount
 
     async def map(self, work: Callable[[Item], Awaitable[Result]], items: Sequence[Item]) -> list[Result]:
-        """`work` on every item at once, with the results in order. All rollouts go through here, one call at a time."""
-        return await asyncio.gather(*map(work, items))
+        """`work` on every item, shared out among the ranks. All rollouts go through here, one call at a time."""
+        before = dict(self.metrics)
+        results = await ranks.share_out(work, items)
+        counted = {name: value - before.get(name, 0) for name, value in self.metrics.items()}
+        self.metrics = before
+        for counts in ranks.gather(counted):
+            for name, amount in counts.items():
+                self.count(name, amount)
+        return results
 
     @contextlib.contextmanager
     def timed(self, phase: str) -> Iterator[None]:

@@ -1,18 +1,20 @@
-"""Turns passes into optimiser steps. The gradient is the same under any token budget."""
+"""Turns passes into optimiser steps. The gradient is the same under any token budget, on any number of ranks."""
 
 import math
 import random
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
-from accelerate import Accelerator
-from torch import Tensor, nn
+from torch import Tensor
 
+from opid import ranks
 from opid.batch import Pass, Rows, Scored
-from opid.config import OptimConfig
+from opid.config import OptimConfig, ZeroConfig
 from opid.errors import OpidError
 from opid.losses import token_weights
+from opid.optimizer import Optimizer
 from opid.scorer import Scorer, memory_advice
 from opid.section import value_at
 
@@ -35,10 +37,38 @@ def minibatches(turn_counts: Sequence[int], size: int | None, rng: random.Random
 
 
 class Learner:
-    def __init__(self, scorer: Scorer, config: OptimConfig, accelerator: Accelerator) -> None:
-        self.scorer, self.config, self.accelerator = scorer, config, accelerator
-        self.module, *self.optimizers = accelerator.prepare(scorer, *_optimizers(scorer, config))
+    """Trains one model. Every rank is given the same passes, and runs its share of each minibatch."""
+
+    optimizer: Optimizer
+
+    def __init__(self, scorer: Scorer, config: OptimConfig, zero: ZeroConfig) -> None:
+        self.scorer, self.config = scorer, config
+        self.zero = zero.model_copy(update={"stage": zero.stage_for(ranks.count())})
+        self.team = {"policy": self}
         self.skipped_in_a_row = 0
+
+    def add(self, name: str, scorer: Scorer, config: OptimConfig) -> "Learner":
+        """A learner for a second model, such as a critic, that is sharded and checkpointed with this one."""
+        self.team[name] = Learner(scorer, config, self.zero)
+        return self.team[name]
+
+    def start(self) -> None:
+        """From here on, a model may be sharded and cannot be copied."""
+        for learner in self.team.values():
+            if self.zero.stage:
+                from opid.zero import ZeroOptimizer
+
+                learner.optimizer = ZeroOptimizer(learner.scorer, learner.config, self.zero)
+            else:
+                learner.optimizer = Optimizer(learner.scorer, learner.config)
+
+    def save(self, folder: Path) -> None:
+        for name, learner in self.team.items():
+            learner.optimizer.save(folder / name)
+
+    def load(self, folder: Path) -> None:
+        for name, learner in self.team.items():
+            learner.optimizer.load(folder / name)
 
     def update(self, passes: Sequence[Pass], step: int, seed: int) -> dict[str, float]:
         rng = random.Random(seed)
@@ -54,23 +84,24 @@ class Learner:
             self._score_old(work.batch, [turn for turn in later if needed[turn]])
 
         lr = value_at(self.config.lr, step)
-        for group in (group for optimizer in self.optimizers for group in optimizer.param_groups):
-            group["lr"] = lr
-        history = defaultdict(list)
+        history, skipped = defaultdict(list), 0
         with memory_advice("optim.token_budget, or set model.recompute=true"):
             for number, (work, turns) in enumerate(plan):
-                for name, value in self._step(work, turns, first=number == 0).items():
+                metrics = self._step(work, turns, lr, first=number == 0)
+                skipped += metrics is None
+                for name, value in (metrics or {}).items():
                     history[name].append(value)
+        self.scorer.version += 1
         means = {name: sum(values) / len(values) for name, values in history.items()}
-        taken = len(history["grad_norm"])
-        return {"loss": 0.0} | means | {"lr": lr, "optimizer_steps": taken, "skipped_steps": len(plan) - taken}
+        return {"loss": 0.0} | means | {"lr": lr, "optimizer_steps": len(history["loss"]), "skipped_steps": skipped}
 
     def _score_old(self, batch: Rows, turns: list[int]) -> None:
         unknown = batch.turn_sums(batch.old_logp).isnan().tolist()
         if turns := [turn for turn in turns if unknown[turn]]:
             batch.old_logp[batch.tokens_of(turns)] = self.scorer.score([batch.rows[t] for t in turns]).logp.float()
 
-    def _step(self, work: Pass, turns: list[int], first: bool) -> dict[str, float]:
+    def _step(self, work: Pass, turns: list[int], lr: float, first: bool) -> dict[str, float] | None:
+        """One minibatch. Its metrics are empty if it had nothing to teach, and None if it was not finite."""
         batch, terms = work.batch, [term for term in work.terms if term.weight]
         inside = torch.zeros(len(batch.rows), dtype=torch.bool).index_fill(0, torch.tensor(turns), True)
         # Each token's share of the whole minibatch is fixed here, so micro-batches only ever add up.
@@ -78,40 +109,41 @@ class Learner:
         shares = [batch.to_tokens(token_weights(batch.lengths, mask, work.aggregation)) for mask in counted]
         turns = (inside & _needed(work, [True] * len(work.terms))).nonzero()[:, 0].tolist()
 
-        totals = torch.zeros(len(terms), device=self.accelerator.device)
-        for tree in self.scorer.pack([batch.rows[turn] for turn in turns]):
+        if not turns:
+            return {}
+
+        totals, seen = torch.zeros(len(terms), device=ranks.device()), []
+        trees = self.scorer.pack([batch.rows[turn] for turn in turns])
+        for tree in trees:
             index = batch.tokens_of([turns[row] for row in tree.rows])
-            ids = None if work.ids is None else work.ids[index]
-            scores = self.module(tree, entropy=any(term.uses_entropy for term in terms), ids=ids)
-            if first:
-                batch.old_logp[index] = scores.logp.detach().float().cpu()
-            old_logp = batch.old_logp[index].to(scores.logp)
-            old_logp = old_logp.where(~old_logp.isnan(), scores.logp.detach())  # unknown only where it is moot
-            scored = Scored(index, scores.logp, old_logp, scores.entropy, scores.ids_logp)
-            values = [(term.per_token(scored) * scored.take(share)).sum() for term, share in zip(terms, shares)]
-            self.accelerator.backward(sum(term.weight * value for term, value in zip(terms, values)))
-            totals += torch.stack(values).detach()
+            ids = None if work.ids is None or not tree.rows else work.ids[index]
+            scores = self.optimizer.module(tree, entropy=any(term.uses_entropy for term in terms), ids=ids)
+            loss = 0 * scores.logp.sum()  # all that a filler contributes
+            if tree.rows:
+                old_logp = batch.old_logp[index].to(scores.logp)
+                if first:
+                    seen.append((index, scores.logp.detach().float().cpu()))
+                old_logp = scores.logp.detach() if first else old_logp.where(~old_logp.isnan(), scores.logp.detach())
+                scored = Scored(index, scores.logp, old_logp, scores.entropy, scores.ids_logp)
+                values = [(term.per_token(scored) * scored.take(share)).sum() for term, share in zip(terms, shares)]
+                loss = loss + sum(term.weight * value for term, value in zip(terms, values))
+                totals += torch.stack(values).detach()
+            self.optimizer.backward(loss, last=tree is trees[-1])
 
-        metrics = {f"loss/{term.name}": total for term, total in zip(terms, totals.tolist())}
-        loss = sum(term.weight * total for term, total in zip(terms, totals.tolist()))
-        norm = self._apply_gradient(math.isfinite(loss))
-        return {} if norm is None else metrics | {"loss": loss, "grad_norm": norm}
-
-    def _apply_gradient(self, finite: bool) -> float | None:
-        """Take the step and return the gradient's norm, unless something is not finite."""
-        norm = float(self.accelerator.clip_grad_norm_(self.module.parameters(), self.config.grad_clip))
-        finite = finite and math.isfinite(norm)
-        for optimizer in self.optimizers:
-            if finite:
-                optimizer.step()
-            optimizer.zero_grad()
-        self.skipped_in_a_row = 0 if finite else self.skipped_in_a_row + 1
+        reports = ranks.gather((totals.tolist(), seen))
+        for index, logp in (pair for _, pairs in reports for pair in pairs):
+            batch.old_logp[index] = logp
+        means = [sum(parts) for parts in zip(*(parts for parts, _ in reports))]
+        total = sum(term.weight * mean for term, mean in zip(terms, means))
+        norm = self.optimizer.step(lr, math.isfinite(total))
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if norm is None else 0
         if self.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
             raise OpidError(
                 f"the loss or its gradient was not finite {MAX_SKIPPED_IN_A_ROW} times in a row; none of those steps "
                 "was taken. Check the rewards and the loss terms, or lower optim.lr."
             )
-        return norm if finite else None
+        metrics = {f"loss/{term.name}": mean for term, mean in zip(terms, means)}
+        return None if norm is None else metrics | {"loss": total, "grad_norm": norm}
 
 
 def _needed(work: Pass, chosen: Sequence[bool]) -> Tensor:
@@ -121,14 +153,3 @@ def _needed(work: Pass, chosen: Sequence[bool]) -> Tensor:
         if wanted and term.weight:
             needed |= (True if term.turns is None else term.turns) & (True if term.matters is None else term.matters)
     return needed
-
-
-def _optimizers(scorer: Scorer, config: OptimConfig) -> list[torch.optim.Optimizer]:
-    linear = {layer.weight for layer in scorer.model.base_model.modules() if isinstance(layer, nn.Linear)}
-    trained = [parameter for parameter in scorer.parameters() if parameter.requires_grad]
-    matrices = [parameter for parameter in trained if config.name == "muon" and parameter in linear]
-    others = [parameter for parameter in trained if config.name != "muon" or parameter not in linear]
-    optimizers: list[torch.optim.Optimizer] = [torch.optim.AdamW(others, weight_decay=config.weight_decay, fused=True)]
-    if matrices:
-        optimizers.append(torch.optim.Muon(matrices, weight_decay=config.weight_decay, adjust_lr_fn="match_rms_adamw"))
-    return optimizers

@@ -3,39 +3,38 @@
 import asyncio
 import contextlib
 import copy
+import math
 from collections.abc import Sequence
 
-from tqdm import trange
-
-from opid.agent import Agent
+from opid import ranks
+from opid.agent import Agent, require
 from opid.config import Config
 from opid.episodes import episodes_path, load_groups, save_groups
 from opid.errors import OpidError
 from opid.evaluation import Evaluator, Result
-from opid.files import staged
 from opid.iteration import Iteration
 from opid.learner import Learner
 from opid.method import Method
 from opid.metrics import MetricsLog, rollout_metrics, sampler_gap
 from opid.records import Group
-from opid.run_folder import RunFolder, read_json, write_json
+from opid.run_folder import RunFolder, read_json
 from opid.schedule import TaskSchedule
 from opid.suite import open_suite
+from opid.weights import reference_for
 
 
 class Trainer:
     def __init__(self, config: Config, method: Method, schedule: TaskSchedule, evaluator: Evaluator) -> None:
         self.config, self.method, self.schedule, self.evaluator = config, method, schedule, evaluator
         self.run = RunFolder(config.out)
-        self.agent = Agent(config, method.suite, config.model.name)
-        self.reference = None
-        if method.uses_reference and config.loss.kl_weight:
-            self.reference = copy.deepcopy(self.agent.policy).requires_grad_(False)
-        self.learner = Learner(self.agent.policy, config.optim, self.agent.accelerator)
+        self.agent = Agent(config, method.suite, config.model.name, training=True)
+        self.reference = reference_for(self.agent.policy) if method.uses_reference and config.loss.kl_weight else None
+        self.learner = Learner(self.agent.policy, config.optim, config.zero)
         method.attach(self.learner)
-        self.step = self.run.step
+        self.learner.start()
+        self.step = self.saved_step = ranks.on_main(lambda: self.run.step)
         if self.step:
-            method.load_state_dict(self.run.load_checkpoint(self.agent.accelerator.load_state))
+            method.load_state_dict(self.run.load_checkpoint(self.step, self.learner.load))
         self.agent.engine.wake()
 
     async def iterate(self, step: int) -> dict[str, float]:
@@ -48,76 +47,77 @@ class Trainer:
             passes = method.passes(it, groups)
             with it.timed("update"):
                 losses = self.learner.update(passes, step, it.seed("minibatches"))
-            agent.engine.wake()
+            with it.timed("push"):
+                agent.engine.wake()
+            gap = sampler_gap(passes, math.inf if config.replay else config.rollout.max_sampler_gap)
             if config.save.episodes_every and step % config.save.episodes_every == 0:
-                save_groups(episodes_path(config.out, step), groups)
+                ranks.on_main(lambda: save_groups(episodes_path(config.out, step), groups))
         if config.eval.every and step % config.eval.every == 0:
             with it.timed("validation"):
                 result = await self.evaluator.validate(agent, step)
             it.metrics |= {f"validation/{name}": result[name] for name in ("success", "score", "turns")}
-        return rollout_metrics(groups) | losses | sampler_gap(passes) | it.metrics
+        return rollout_metrics(groups) | losses | gap | it.metrics
 
     async def rollout(self, it: Iteration) -> Sequence[Group]:
         state = copy.deepcopy(self.method.state_dict())
         try:
             groups = await (self.replay(it) if self.config.replay else self.method.rollout(it, self.schedule[it.step]))
+            episodes = [episode for group in groups for episode in group.episodes]
+            if not any(episode.trainable for episode in episodes):
+                cause = episodes[0].fault or "it was over before its first turn"
+                raise OpidError(f"no episode of iteration {it.step} can be trained on. In the first, {cause}")
+            self.method.review(it)
         except (asyncio.CancelledError, OpidError):  # the weights are still those of the last finished iteration
             self.method.load_state_dict(state)
             self.checkpoint()
             raise
-        if not any(episode.trainable for group in groups for episode in group.episodes):
-            raise (
-                it.actor.fault_error()
-                if it.actor.faults
-                else OpidError("every episode was over before its first turn.")
-            )
         return groups
 
     async def replay(self, it: Iteration) -> Sequence[Group]:
         assert self.config.replay
-        groups = load_groups(episodes_path(self.config.replay, it.step))
-        episodes = [episode for group in groups for episode in group.episodes if episode.trainable]
-        if any(self.agent.chat.decode(turn.response.tolist()) != turn.text for e in episodes for turn in e.turns):
-            raise OpidError(
-                f"the episodes in {self.config.replay} were sampled with another tokenizer than model.name's."
-            )
-        await asyncio.gather(*(self.method.annotate(it, episode) for episode in episodes))
-        return groups
+        path, decode = episodes_path(self.config.replay, it.step), self.agent.chat.decode
+
+        async def annotated(group: Group) -> Group:
+            episodes = [episode for episode in group.episodes if episode.trainable]
+            if any(decode(turn.response.tolist()) != turn.text for episode in episodes for turn in episode.turns):
+                raise OpidError(f"the episodes in {path} were sampled with another tokenizer than model.name's.")
+            await asyncio.gather(*(self.method.annotate(it, episode) for episode in episodes))
+            return group
+
+        return await it.map(annotated, load_groups(path))
 
     async def train(self) -> None:
-        config, first = self.config, self.step + 1
-        steps = trange(
-            first, config.steps + 1, initial=self.step, total=config.steps, desc=config.out.name, disable=None
-        )
-        with contextlib.closing(MetricsLog(config.out, first)) as log, steps:
-            for step in steps:
-                metrics = await self.iterate(step)
-                log.write(step, metrics)
-                steps.set_postfix(success=f"{metrics['success']:.2f}", refresh=False)
+        config = self.config
+        with contextlib.closing(MetricsLog(config.out, self.step, config.steps)) as log:
+            for step in range(self.step + 1, config.steps + 1):
+                log.write(step, await self.iterate(step))
                 self.step = step
                 if step % config.save.every == 0:
                     self.checkpoint()
         self.checkpoint()
-        if self.run.exported_step != self.step:
-            with staged(self.run.model) as folder:
-                self.agent.export(folder)
-                write_json(folder / "opid.json", {"step": self.step})
+        self.run.save_model(self.step, self.agent.export)
 
     def checkpoint(self) -> None:
-        if self.step > self.run.step:
-            write = self.agent.accelerator.save_state
-            self.run.save_checkpoint(self.step, self.method.state_dict(), write, self.config.save.keep)
+        if self.step > self.saved_step:
+            self.run.save_checkpoint(self.step, self.method.state_dict(), self.learner.save, self.config.save.keep)
+            self.saved_step = self.step
+
+
+def check_setup(config: Config, run: RunFolder) -> None:
+    run.check(config)
+    if config.zero.stage_for(ranks.count()):
+        require("deepspeed", "ZeRO, and so training on several ranks,")
+        if config.optim.name == "muon":
+            raise OpidError("Muon needs whole matrices, which ZeRO cuts up. Use optim.name=adamw.")
+    for step in range(run.step + 1, config.steps + 1):
+        if config.replay and not episodes_path(config.replay, step).exists():
+            raise OpidError(f"{config.replay} has no saved episodes for iteration {step}. Check replay and steps.")
 
 
 async def train(config: Config) -> tuple[dict[str, Result], dict[str, Result]]:
-    """Train, or resume, and return the evaluations from before and after, by split."""
+    """Train, or resume, and return the evaluations from before and after, by file name."""
     run = RunFolder(config.out)
-    run.check(config)
-    for step in range(run.step + 1, config.steps + 1):
-        if config.replay and not episodes_path(config.replay, step).exists():
-            raise OpidError(
-                f"{config.replay} has no saved episodes for iteration {step}. Check replay, or lower steps."
-            )
+    ranks.on_main(lambda: check_setup(config, run))
     async with contextlib.AsyncExitStack() as stack:
         suite = stack.enter_context(contextlib.closing(open_suite(config.env)))
         schedule, evaluator = TaskSchedule(suite, config), Evaluator(config, suite, validation=config.eval.every > 0)
@@ -125,7 +125,7 @@ async def train(config: Config) -> tuple[dict[str, Result], dict[str, Result]]:
         method = method_class(options, config, suite)
         stack.push_async_callback(method.close)
         await method.check()
-        stack.enter_context(run.open(config))
+        ranks.on_main(lambda: stack.enter_context(run.open(config)))
 
         trainer = Trainer(config, method, schedule, evaluator)
         if config.eval.before and not trainer.step:

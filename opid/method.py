@@ -21,6 +21,7 @@ class Method:
     Options: type[Section] = Section  # declare your own as a nested class
 
     uses_reference = True  # keep a frozen copy of the initial model, if `loss.kl_weight` is above 0
+    trains_a_critic = False
 
     def __init__(self, options: Any, config: Config, suite: Suite) -> None:
         """Runs before any model is loaded, so this is the place to refuse bad settings."""
@@ -30,7 +31,7 @@ class Method:
         """Also before any model is loaded: make sure that outside services answer."""
 
     def attach(self, learner: "Learner") -> None:
-        """The policy is loaded. A model that is prepared by `learner.accelerator` here is checkpointed with it."""
+        """The policy is loaded. Copy it now if you need a second model, and hand that to `learner.add`."""
 
     def view(self, task: Task) -> Skills:
         """The skills in the policy's own prompt during training."""
@@ -60,6 +61,9 @@ class Method:
 
     async def annotate(self, it: Iteration, episode: Episode) -> None:
         """Called the moment an episode ends, while others still play; also for each replayed episode."""
+
+    def review(self, it: Iteration) -> None:
+        """All episodes are in. An `OpidError` from here stops the run with its last iteration saved."""
 
     def passes(self, it: Iteration, groups: Sequence[Group]) -> list[Pass]:
         raise NotImplementedError

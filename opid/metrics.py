@@ -7,26 +7,35 @@ from statistics import fmean
 import orjson
 import torch
 from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
 
+from opid import ranks
 from opid.batch import Batch, Pass
+from opid.errors import OpidError
 from opid.records import Group
 
 
 class MetricsLog:
-    """Writes to `metrics.jsonl` and to TensorBoard."""
+    """Writes to `metrics.jsonl`, TensorBoard and a progress bar, on rank 0 alone."""
 
-    def __init__(self, run: Path, first_step: int) -> None:
+    def __init__(self, run: Path, done: int, steps: int) -> None:
         self.path = run / "metrics.jsonl"
-        self.board = SummaryWriter(str(run / "tensorboard"), purge_step=first_step)
+        self.board = SummaryWriter(str(run / "tensorboard"), purge_step=done + 1) if ranks.rank() == 0 else None
+        self.bar = tqdm(initial=done, total=steps, desc=run.name, disable=not self.board, mininterval=1)
 
     def write(self, step: int, metrics: dict[str, float]) -> None:
-        with self.path.open("ab") as file:
-            file.write(orjson.dumps({"step": step} | metrics, option=orjson.OPT_APPEND_NEWLINE))
-        for name, value in metrics.items():
-            self.board.add_scalar(name, value, step)
+        if self.board:
+            with self.path.open("ab") as file:
+                file.write(orjson.dumps({"step": step} | metrics, option=orjson.OPT_APPEND_NEWLINE))
+            for name, value in metrics.items():
+                self.board.add_scalar(name, value, step)
+            self.bar.set_postfix(success=f"{metrics['success']:.2f}", refresh=False)
+            self.bar.update()
 
     def close(self) -> None:
-        self.board.close()
+        self.bar.close()
+        if self.board:
+            self.board.close()
 
 
 def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
@@ -46,12 +55,14 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
     }
 
 
-def sampler_gap(passes: Sequence[Pass]) -> dict[str, float]:
+def sampler_gap(passes: Sequence[Pass], limit: float) -> dict[str, float]:
     """How far the engine's log-probabilities are from the trainer's, on the tokens that both have scored."""
-    gaps = [torch.empty(0)]
-    for batch in (work.batch for work in passes if isinstance(work.batch, Batch)):
-        sampled = torch.tensor([logp for turn in batch.turns for logp in turn.sampler_logp])
-        if len(sampled) == len(batch.old_logp):
-            gaps.append((sampled - batch.old_logp)[~batch.old_logp.isnan()].abs())
-    gap = torch.cat(gaps)
+    batches = {id(work.batch): work.batch for work in passes if isinstance(work.batch, Batch)}.values()
+    gap = torch.cat([torch.empty(0), *(batch.sampler_logp - batch.old_logp for batch in batches)]).abs()
+    gap = gap[~gap.isnan()]
+    if gap.mean() > limit:
+        raise OpidError(
+            f"the sampler's log-probabilities are {gap.mean():.2f} from the trainer's on average, so it is not sampling "
+            "from the policy. Try engine.name=torch or model.precision=fp32; the limit is rollout.max_sampler_gap."
+        )
     return {"sampler/mean_gap": float(gap.mean()), "sampler/max_gap": float(gap.max())} if len(gap) else {}

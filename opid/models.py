@@ -1,64 +1,114 @@
 """Loads Hugging Face models. Nothing in a model's folder is ever run as code."""
 
+import functools
+import logging
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
-from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from opid.attention import delegated_attention
+from opid import ranks
+from opid.attention import BlockAttention, FlexTreeAttention, TreeAttend, delegated_attention
 from opid.chat import Chat
 from opid.config import Config
 from opid.errors import OpidError
-from opid.records import Row, as_tokens
+from opid.records import Row
 from opid.scorer import Scorer
+from opid.tree import pack
+from opid.weights import add_lora
 
 NANO = Path(__file__).parent / "nano" / "model"
 AttentionInterface.register("opid", delegated_attention)
 transformers.logging.disable_progress_bar()
 
 
-def load_policy(config: Config, name: str, device: torch.device) -> tuple[Scorer, Chat]:
-    source = NANO if name == "nano" else name
+def _load(loader: Any, name: str, **settings: Any) -> Any:
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        model: Any = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, trust_remote_code=False)
+        return loader.from_pretrained(NANO if name == "nano" else name, trust_remote_code=False, **settings)
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         raise OpidError(f"cannot load model.name={name} (a Hugging Face id, a folder, or nano): {reason}") from None
-    model.to(device).eval()  # dropout would make two scorings of one token disagree
-    trees = enable_trees(model)
-    if config.model.recompute:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-        for layer in model.modules():
-            layer.training = isinstance(layer, GradientCheckpointingLayer)  # these layers alone, not their dropout
+
+
+def load_architecture(name: str) -> Any:
+    return _load(AutoConfig, name)
+
+
+def load_tokenizer(name: str) -> Any:
+    return _load(AutoTokenizer, name)
+
+
+def load_scorer(config: Config, name: str) -> Scorer:
+    device = ranks.device()
     bf16 = config.model.precision == "bf16" or (config.model.precision == "auto" and device.type == "cuda")
     dtype = torch.bfloat16 if bf16 else torch.float32
-    ends = model.generation_config.eos_token_id
-    scorer = Scorer(model, trees, dtype, config.rollout.temperature, config.optim.token_budget)
+    # DeepSpeed keeps the fp32 master weights itself.
+    model = _load(AutoModelForCausalLM, name, dtype=dtype if config.zero.stage_for(ranks.count()) else torch.float32)
+    model.to(device).eval()  # dropout would make two scorings of one token disagree
+    scorer = Scorer(model, enable_trees(model, dtype), dtype, config.rollout.temperature, config.optim.token_budget)
     if (needed := config.prompt.max_tokens + config.rollout.max_tokens) > scorer.context:
         raise OpidError(f"prompt.max_tokens + rollout.max_tokens is {needed}, but {name} reads only {scorer.context}.")
+    return scorer
+
+
+def load_policy(config: Config, name: str, training: bool) -> tuple[Scorer, Chat]:
+    tokenizer, scorer = load_tokenizer(name), load_scorer(config, name)
+    model: Any = scorer.model
+    if training and config.lora.rank:
+        add_lora(model, config.lora, config.seed)
+    if training and config.model.recompute:
+        _recompute_layers(model)
+    ends = model.generation_config.eos_token_id
     return scorer, Chat(tokenizer, ends if isinstance(ends, list) else [ends])
 
 
-def enable_trees(model: PreTrainedModel) -> bool:
-    """Switch to tree attention if it gives this model's own numbers. Otherwise leave the model as it is."""
+def _recompute_layers(model: PreTrainedModel) -> None:
+    """transformers' own switch works only in training mode, which would also turn dropout on."""
+    for layer in model.modules():
+        if isinstance(layer, GradientCheckpointingLayer):
+            layer.forward = MethodType(_recomputed, layer)  # type: ignore[method-assign]
+
+
+def _recomputed(layer: Any, *inputs: Any, **settings: Any) -> Any:
+    return checkpoint(functools.partial(type(layer).forward, layer, **settings), *inputs, use_reentrant=False)
+
+
+def enable_trees(model: PreTrainedModel, dtype: torch.dtype = torch.float32) -> TreeAttend | None:
+    """Switch to the fastest tree attention that gives this model's own numbers. If none does, leave it as it is."""
     config = model.config.get_text_config()
     kinds = getattr(config, "layer_types", None) or ["sliding" if getattr(config, "sliding_window", None) else "full"]
     capped = any(getattr(config, f"{place}_logit_softcapping", None) for place in ("attn", "final"))
     if capped or not all(kind.startswith("full") for kind in kinds) or not model.is_backend_compatible():
-        return False
-    # A config cannot reveal every difference, such as a scaled head or a convolution, so try a small tree.
-    rows = [Row(as_tokens([1, 2, 3, branch]), as_tokens([7, 8, branch])) for branch in (4, 5, 6)]
-    own = model.config._attn_implementation
-    expected = Scorer(model, False, model.dtype, 1.0, 0).score(rows).logp
+        return None
+    # A config cannot reveal every difference, such as a scaled head or a faulty kernel, so try a small tree.
+    own, expected = model.config._attn_implementation, _probe(Scorer(model, None, dtype, 1.0, 0))
     model.set_attn_implementation("opid")
-    try:
-        if torch.allclose(Scorer(model, True, model.dtype, 1.0, 64).score(rows).logp, expected, atol=1e-3):
-            return True
-    except (TypeError, AttributeError, RuntimeError):  # its layers do not pass `attend` on, or call it differently
-        pass
+    candidates: list[TreeAttend] = [FlexTreeAttention] if model.device.type == "cuda" else []
+    for attention in [*candidates, BlockAttention]:
+        try:
+            found = _probe(Scorer(model, attention, dtype, 1.0, 999))
+            tolerance = 1e-3 if dtype == torch.float32 else 0.1
+            if all((got - want).norm() <= tolerance * want.norm() for got, want in zip(found, expected)):
+                return attention
+            reason = "it gives other numbers than plain rows"
+        except Exception as error:  # the layers do not pass `attend` on, or the kernel does not compile here
+            reason = repr(error)[:200]
+        logging.getLogger("opid").warning("%s is not used, which costs speed: %s", attention.__name__, reason)
     model.set_attn_implementation(own)
-    return False
+    return None
+
+
+def _probe(scorer: Scorer) -> tuple[Tensor, Tensor]:
+    """The log-probabilities of three branching rows, and a gradient that has come back through every layer."""
+    text = np.random.default_rng(0).integers(1, 200, (4, 12), dtype=np.int32)
+    rows = [Row(np.concatenate((text[0], branch[:4])), branch[4:]) for branch in text[1:]]
+    logp = torch.cat([scorer(tree).logp for tree in pack(rows, scorer.budget)])
+    first_norm = next(weight for weight in scorer.parameters() if weight.ndim == 1)
+    return logp.detach() - logp.detach().mean(), torch.autograd.grad(logp.sum(), first_norm)[0].float()

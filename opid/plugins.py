@@ -40,6 +40,8 @@ BUILT_IN = {
     },
     "engine": {
         "torch": "opid.engines.torch:TorchEngine",
+        "vllm": "opid.engines.vllm:VLLMEngine",
+        "openai": "opid.engines.openai:OpenAIEngine",
     },
     "skills": {
         "llm": "opid.skills.analyzer:EndpointAnalyzer",

@@ -69,7 +69,7 @@ class Prompter:
 
     def _limit(self, index: int) -> int:
         # The opening message stays in every later prompt of a transcript, so it must leave room for them.
-        return self.config.max_tokens // 2 if self.transcript and index == 0 else self.config.max_tokens
+        return self.config.max_tokens * self.chat.ids_per_token // (2 if self.transcript and index == 0 else 1)
 
     def prompt(self, episode: Episode, index: int, skills: Skills | None = None) -> Tokens:
         """The prompt of turn `index` with `skills` in its slots; by default, the one that the policy saw."""

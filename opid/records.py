@@ -109,7 +109,7 @@ class Group:
 
 @dataclass
 class Move:
-    """A demonstrator's action, and the actions that it would take instead on seeing a skill."""
+    """What a demonstrator does, and the action that it teaches under each view. The two need not agree."""
 
     action: str
-    with_skills: dict[Skills, str] = field(default_factory=dict)
+    lessons: dict[Skills, str]

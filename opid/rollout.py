@@ -12,7 +12,7 @@ from typing import Any
 
 from opid.config import RolloutConfig
 from opid.engines import Engine, Request
-from opid.errors import OpidError
+from opid.errors import Fault, OpidError
 from opid.prompts import Prompter
 from opid.records import Episode, Skills, Step, Task, Turn
 from opid.suite import Suite
@@ -21,10 +21,6 @@ from opid.suite import Suite
 def derive_seed(*parts: object) -> int:
     """The same in every process and on every machine, unlike `hash`."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
-
-
-class EnvFault(Exception):
-    """The environment raised or hung."""
 
 
 class Session:
@@ -74,7 +70,7 @@ class Session:
         except OpidError:
             raise
         except Exception as error:
-            raise EnvFault(f"{type(error).__name__}: {str(error) or 'no answer in time'}") from error
+            raise Fault(f"{type(error).__name__}: {str(error) or 'no answer in time'}") from error
 
     def _serve(self) -> None:
         for future, function in iter(self.calls.get, None):
@@ -112,7 +108,7 @@ class Actor:
                     turn.reward = float(step.reward)
                 episode.final_observation = self.suite.show(step)[0]
                 episode.success, episode.score = bool(step.success), float(step.score)
-        except EnvFault as fault:
+        except Fault as fault:
             episode.fault = str(fault)
             self.faults.append(f"{task.id}: {fault}")
         self.played += 1
@@ -135,6 +131,6 @@ class Actor:
 
     def fault_error(self) -> OpidError:
         return OpidError(
-            f"the environment failed in {len(self.faults)} of {self.played} episodes, first in {self.faults[0]}\n"
+            f"the set-up failed in {len(self.faults)} of {self.played} episodes, first in {self.faults[0]}\n"
             "Fix it, or raise rollout.env_timeout or rollout.max_faults."
         )

@@ -9,6 +9,7 @@ from typing import Any
 import filelock
 import orjson
 
+from opid import ranks
 from opid.config import Config
 from opid.config_file import flatten, is_run, read_yaml, write_config
 from opid.errors import OpidError
@@ -17,7 +18,7 @@ from opid.files import staged, write_atomically
 FORMAT = 1
 
 # What a resume may change: how long the run goes on, how it is watched, and how the work is cut up or served.
-_FREE_PREFIXES = ("eval.", "save.", "engine.")
+_FREE_PREFIXES = ("eval.", "save.", "engine.", "zero.", "rollout.max_sampler_gap")
 _FREE_KEYS = {"out", "steps", "model.recompute", "optim.token_budget", "rollout.env_timeout", "rollout.max_faults"}
 _FREE_OPTIONS = {"base_url", "api_key_env", "concurrency", "timeout", "tries", "backoff", "cache", "min_analyzed"}
 
@@ -99,16 +100,30 @@ class RunFolder:
         finally:
             lock.release()
 
-    def save_checkpoint(self, step: int, state: dict[str, Any], write: Callable[[str], object], keep: int) -> None:
-        with staged(self.path / "checkpoints" / f"{step:06d}") as folder:
-            write(str(folder))
-            write_json(folder / "state.json", {"step": step, "method": state})
-        for old in self.checkpoints()[:-keep]:
-            shutil.rmtree(old)
+    def save_checkpoint(self, step: int, state: dict[str, Any], write: Callable[[Path], None], keep: int) -> None:
+        """All ranks call this and `write`; rank 0 does the rest."""
+        with staged_by_main(self.path / "checkpoints" / f"{step:06d}") as folder:
+            write(folder)
+            ranks.on_main(lambda: write_json(folder / "state.json", {"step": step, "method": state}))
+        ranks.on_main(lambda: [shutil.rmtree(old) for old in self.checkpoints()[:-keep]])
 
-    def load_checkpoint(self, read: Callable[[str], object]) -> dict[str, Any]:
-        """Load the newest checkpoint, and return the method's state."""
-        folder = self.checkpoints()[-1]
+    def load_checkpoint(self, step: int, read: Callable[[Path], None]) -> dict[str, Any]:
+        """Load a checkpoint on every rank, and return the method's state."""
+        folder = self.path / "checkpoints" / f"{step:06d}"
+        if not folder.is_dir():
+            raise OpidError(f"rank {ranks.rank()} cannot see {folder}. A resume needs `out` on a shared file system.")
         state = read_json(folder / "state.json")
-        read(str(folder))
+        read(folder)
         return state["method"]
+
+    def save_model(self, step: int, write: Callable[[Path], None]) -> None:
+        if ranks.on_main(lambda: self.exported_step) != step:
+            with staged_by_main(self.model) as folder:
+                write(folder)
+                ranks.on_main(lambda: write_json(folder / "opid.json", {"step": step}))
+
+
+@contextlib.contextmanager
+def staged_by_main(target: Path) -> Iterator[Path]:
+    with contextlib.ExitStack() as stack:
+        yield ranks.on_main(lambda: stack.enter_context(staged(target)))

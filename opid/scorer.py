@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from opid.attention import Attend, TreeAttention
+from opid import ranks
+from opid.attention import Attend, TreeAttend
 from opid.errors import OpidError
 from opid.records import Row
-from opid.tree import Tree, pack
+from opid.tree import Tree, filler, pack
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -30,15 +31,20 @@ class Scores(NamedTuple):
 
 
 class Scorer(nn.Module):
-    """A causal language model that reads packed trees, or plain rows if `trees` is false."""
+    """A causal language model that reads packed trees, or plain rows if `trees` is None."""
 
-    def __init__(self, model: "PreTrainedModel", trees: bool, dtype: torch.dtype, temperature: float, budget: int):
+    def __init__(
+        self, model: "PreTrainedModel", trees: TreeAttend | None, dtype: torch.dtype, temperature: float, budget: int
+    ):
         super().__init__()
         self.model, self.trees, self.dtype, self.temperature, self.budget = model, trees, dtype, temperature, budget
+        self.version = 0  # updates so far, which an engine with its own weights must keep up with
         self.context: int = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
 
-    def pack(self, rows: Sequence[Row]) -> Iterator[Tree]:
-        return pack(rows, self.budget if self.trees else 0)
+    def pack(self, rows: Sequence[Row]) -> list[Tree]:
+        """This rank's share of the rows, in as many trees as every other rank has."""
+        trees = list(pack(rows, self.budget if self.trees else 0, ranks.rank(), ranks.count()))
+        return trees + [filler() for _ in range(len(trees), max(ranks.gather(len(trees))))]
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.model.device.type, self.dtype, enabled=self.dtype == torch.bfloat16)
@@ -57,7 +63,7 @@ class Scorer(nn.Module):
             if not self.trees:  # the model's own head, which may scale or cap its logits
                 logits = self.model(input_ids=tree.tokens[None].to(device), use_cache=False, logits_to_keep=sources)
                 return self._read(logits.logits[0], targets, ids, entropy, top_k)
-            attend = TreeAttention(tree, device, self.dtype)
+            attend = self.trees(tree, device, self.dtype)
             hidden = self.hidden(tree.tokens, tree.positions, attend).index_select(0, sources)
             head = self.model.get_output_embeddings()
             weight, bias = head.weight.to(self.dtype), head.bias
@@ -82,16 +88,15 @@ class Scorer(nn.Module):
 
     @torch.no_grad()
     def score(self, rows: Sequence[Row], top_k: int = 0) -> Scores:
-        """Scores of all the rows' response tokens, end to end in the rows' order, on the CPU."""
+        """Scores of all the rows' response tokens, end to end in the rows' order, on every rank's CPU."""
         if not rows:
             return Scores(torch.empty(0), torch.empty(0), torch.empty(0, top_k).long(), torch.empty(0, top_k))
-        order, parts = [], []
         with memory_advice("optim.token_budget"):
-            for tree in self.pack(rows):
-                order += tree.rows
-                parts.append([column.cpu() for column in self(tree, top_k=top_k)])
+            mine = [(tree.rows, [column.cpu() for column in self(tree, top_k=top_k)]) for tree in self.pack(rows)]
+        done = [(packed, columns) for share in ranks.gather(mine) for packed, columns in share if packed]
+        order = [row for packed, _ in done for row in packed]
         restore = token_index(torch.tensor([len(row.response) for row in rows]), order).argsort()
-        return Scores(*(torch.cat(column)[restore] for column in zip(*parts)))
+        return Scores(*(torch.cat(column)[restore] for column in zip(*(columns for _, columns in done))))
 
 
 def log_probabilities(logits: Tensor, temperature: float) -> Tensor:

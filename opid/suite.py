@@ -35,7 +35,7 @@ class Demonstrator(Protocol):
 
     skills: Skills  # the view that the episode is demonstrated under
 
-    def act(self, turn_observation: str, commands: Sequence[str]) -> Move: ...
+    def act(self, observation: str, commands: Sequence[str]) -> Move: ...
 
 
 class Suite:
@@ -95,14 +95,15 @@ class Suite:
 
     def write_reply(self, action: str, style: ReplyStyle) -> str:
         """The reply that `parse` reads as `action`, for demonstrations."""
-        return action if style == "bare" else f"<action>{action}</action>"
+        reasoning = "<think></think>" if style == "reasoned" else ""
+        return action if style == "bare" else f"{reasoning}<action>{action}</action>"
 
     def analyze(self, episode: Episode, max_step_skills: int) -> Analysis:
         """Optional: the `rules` skill source. It may read only what the episode shows."""
         raise NotImplementedError
 
-    def demonstrator(self, task: Task, env: Any, rng: random.Random) -> Demonstrator:
-        """Optional: a scripted player for `opid sft`. It may look inside `env`."""
+    def demonstrator(self, task: Task, env: Any, rng: random.Random, carelessness: float) -> Demonstrator:
+        """Optional: a scripted player for `opid sft`. It may look inside `env`. At carelessness 0 it teaches its best."""
         raise NotImplementedError
 
     def supplies(self, hook: str) -> bool:

@@ -1,13 +1,14 @@
 """Packs rows into prefix trees, so that a token which several rows share is computed once."""
 
+import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from opid.records import Row, Tokens
+from opid.records import Row, Tokens, as_tokens
 
 
 @dataclass
@@ -28,20 +29,44 @@ def common_prefix(first: Tokens, second: Tokens) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-def pack(rows: Sequence[Row], budget: int) -> Iterator[Tree]:
-    """Trees of at most `budget` tokens, or of one path where a row is longer. With budget 0, plain rows."""
+def pack(rows: Sequence[Row], budget: int, part: int = 0, parts: int = 1) -> Iterator[Tree]:
+    """Trees of at most `budget` tokens, or of one path where a row is longer. With budget 0, plain rows.
+
+    The rows are divided into `parts` of about equal tokens, and only one `part` is packed.
+    """
     inputs = [np.concatenate((row.prompt, row.response[:-1])) for row in rows]
+    order = sorted(range(len(rows)), key=lambda index: inputs[index].tobytes())
+    overlaps = [0, *(common_prefix(inputs[before], inputs[index]) for before, index in itertools.pairwise(order))]
+    owners = _owners([len(inputs[index]) for index in order], overlaps, parts)
     members: list[tuple[int, int]] = []  # a row, and how many tokens it shares with the one before
     size = 0
-    for index in sorted(range(len(rows)), key=lambda index: inputs[index].tobytes()):
-        shared = common_prefix(inputs[members[-1][0]], inputs[index]) if members else 0
-        if shared < size and size + len(inputs[index]) - shared > budget:
+    for index, overlap, owner in zip(order, overlaps, owners):
+        if owner != part:
+            continue
+        if members and overlap < size and size + len(inputs[index]) - overlap > budget:
             yield _build(rows, inputs, members, size)
-            members, size, shared = [], 0, 0
-        members.append((index, shared))
-        size += len(inputs[index]) - shared
+            members, size = [], 0
+        members.append((index, overlap if members else 0))
+        size += len(inputs[index]) - members[-1][1]
     if members:
         yield _build(rows, inputs, members, size)
+
+
+def _owners(lengths: list[int], overlaps: list[int], parts: int) -> list[int]:
+    """A part for each sorted row, by the new tokens before it. A row that extends the one before stays with it."""
+    total = sum(lengths) - sum(overlaps)
+    owners, owner, before = [], 0, 0
+    for length, overlap, previous in zip(lengths, overlaps, [0, *lengths]):
+        if overlap < previous:
+            owner = before * parts // total
+        owners.append(owner)
+        before += length - overlap
+    return owners
+
+
+def filler() -> Tree:
+    """A tree of no rows, for a rank that has run out. ZeRO hangs unless all ranks run equally many passes."""
+    return replace(next(pack([Row(as_tokens([0, 0]), as_tokens([0]))], 0)), rows=[])
 
 
 def _build(rows: Sequence[Row], inputs: list[Tokens], members: list[tuple[int, int]], size: int) -> Tree:

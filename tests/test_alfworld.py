@@ -56,10 +56,9 @@ def play(suite, task, actions):
 
 def play_carefully(suite, task, turns):
     env = suite.open(task)
-    step, player, actions = env.reset(), suite.demonstrator(task, env, random.Random(0)), []
-    player.carelessness = 1e-12
+    step, player, actions = env.reset(), suite.demonstrator(task, env, random.Random(0), 0), []
     while not step.done and len(actions) < turns:
-        actions.append(player.act(*suite.show(step)).action)
+        actions.append(player.act(*suite.show(step)).lessons[player.skills])
         step = env.step(actions[-1])
     return play(suite, task, actions)
 

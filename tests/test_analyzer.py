@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opid import Analysis
-from opid.client import ChatClient, ClientOptions
+from opid.client import ChatClient, EndpointOptions
 from opid.episodes import episodes_path, load_groups
 from opid.skills.analysis import parse_analysis
 from opid.skills.analyzer import SHAPE, shorten
@@ -106,8 +106,8 @@ def test_concurrency_is_bounded(tmp_path):
         return prompt
 
     async def ask_all(url):
-        client = ChatClient(ClientOptions(base_url=url, model="scripted", concurrency=3), tmp_path, "key")
-        replies = await asyncio.gather(*(client.ask(str(n), {"max_tokens": 9}, lambda *_: None) for n in range(9)))
+        client = ChatClient(EndpointOptions(base_url=url, concurrency=3), "scripted", tmp_path, "", "")
+        replies = await asyncio.gather(*(client.ask([str(n)], {"max_tokens": 9}, lambda *_: None) for n in range(9)))
         await client.close()
         return replies
 

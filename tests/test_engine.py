@@ -13,7 +13,7 @@ from .tiny import tiny_scorer, tiny_tokenizer
 
 
 def engine_for(scorer, **options):
-    return TorchEngine(TorchEngine.Options(**options), scorer, Chat(tiny_tokenizer()))
+    return TorchEngine(TorchEngine.Options(**options), None, scorer, Chat(tiny_tokenizer()))
 
 
 def converse(engine, temperature=0.6, talks=7):

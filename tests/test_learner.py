@@ -2,11 +2,10 @@ import random
 
 import pytest
 import torch
-from accelerate import Accelerator
 
 from opid import OpidError
 from opid.batch import Pass, Rows, Term
-from opid.config import OptimConfig
+from opid.config import OptimConfig, ZeroConfig
 from opid.learner import Learner, minibatches
 from opid.losses import clipped_loss
 
@@ -26,7 +25,7 @@ def watch_gradients(learner):
     def record(*_):
         seen.append(torch.cat([parameter.grad.flatten() for parameter in learner.scorer.parameters()]))
 
-    learner.optimizers[0].optimizer.register_step_pre_hook(record)
+    learner.optimizer.inner[0].register_step_pre_hook(record)
     return seen
 
 
@@ -36,7 +35,9 @@ def ragged():
 
 
 def learner_for(**settings):
-    return Learner(tiny_scorer(budget=100), OptimConfig(**{"grad_clip": 1e9} | settings), Accelerator())
+    learner = Learner(tiny_scorer(budget=100), OptimConfig(**{"grad_clip": 1e9} | settings), ZeroConfig())
+    learner.start()
+    return learner
 
 
 @pytest.mark.parametrize("aggregation", ["token_mean", "turn_mean_token_mean"])

@@ -81,7 +81,7 @@ def test_top_k_and_chosen_ids():
     assert scores.ids.equal(expected.indices)
     torch.testing.assert_close(scores.ids_logp, expected.values, atol=1e-4, rtol=0)
     count = len(rows[0].response)
-    chosen = scorer(next(scorer.pack(rows[:1])), ids=scores.ids[:count]).ids_logp
+    chosen = scorer(scorer.pack(rows[:1])[0], ids=scores.ids[:count]).ids_logp
     torch.testing.assert_close(chosen, expected.values[:count], atol=1e-4, rtol=0)
 
 

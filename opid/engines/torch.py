@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING
 import torch
 from pydantic import PositiveInt
 
+from opid import ranks
+from opid.config import Config
 from opid.engines import Completion, Engine, Request
 from opid.engines.kv_cache import RowCache, SlotCache
 from opid.records import as_tokens
 from opid.scorer import Scorer, log_probabilities, memory_advice
 from opid.section import Section
+from opid.weights import is_sharded, plain_weights
 
 if TYPE_CHECKING:
     from opid.chat import Chat
@@ -35,16 +38,32 @@ class TorchEngine(Engine):
         prefill_tokens: PositiveInt = 4096
         """New prompts join a step until it holds this many uncached tokens."""
 
-    def __init__(self, options: Options, policy: Scorer, chat: "Chat") -> None:
-        super().__init__(options, policy, chat)
+    def __init__(self, options: Options, config: Config, policy: Scorer, chat: "Chat") -> None:
+        super().__init__(options, config, policy, chat)
         self.capacity = options.max_batch
         self.waiting: list[_Job] = []
         self.running: list[_Job] = []
         self.pump: asyncio.Task[None] | None = None
-        self.sleep()
+        self.sampler = policy
+        if is_sharded(policy):  # ranks decode at their own pace, so none can wait on the others for weights
+            from opid.models import load_scorer
+
+            self.sampler = load_scorer(config, policy.model.name_or_path)
+        self._clear_cache()
+
+    def _clear_cache(self) -> None:
+        self.cache = (SlotCache if self.sampler.trees else RowCache)(self.sampler, self.options.max_batch)
 
     def sleep(self) -> None:
-        self.cache = (SlotCache if self.policy.trees else RowCache)(self.policy, self.options.max_batch)
+        self._clear_cache()
+        if self.sampler is not self.policy:
+            self.sampler.cpu()
+
+    def wake(self) -> None:
+        if self.sampler is not self.policy:
+            self.sampler.to(ranks.device())
+            for name, weight in plain_weights(self.policy.model):
+                self.sampler.model.get_parameter(name).data.copy_(weight)
 
     async def generate(self, request: Request) -> Completion:
         job = _Job(request, asyncio.get_running_loop().create_future(), random.Random(request.seed))
@@ -56,7 +75,7 @@ class TorchEngine(Engine):
     async def _pump(self) -> None:
         try:
             while self._drop_finished():
-                with torch.inference_mode(), self.policy.autocast(), memory_advice("engine.max_batch"):
+                with torch.inference_mode(), self.sampler.autocast(), memory_advice("engine.max_batch"):
                     self._admit()
                     self._decode()
                 await asyncio.sleep(0)  # episodes whose replies are done take their step, and ask again
@@ -64,7 +83,7 @@ class TorchEngine(Engine):
             for job in self.waiting + self.running:
                 if not job.result.done():
                     job.result.set_exception(error)
-            self.sleep()
+            self._clear_cache()
 
     def _drop_finished(self) -> bool:
         """Forget the jobs that are done or cancelled, and say whether any are left."""
@@ -99,12 +118,6 @@ class TorchEngine(Engine):
         for job, token, token_logp in zip(jobs, tokens, logp.gather(1, chosen)[:, 0].tolist()):
             job.tokens.append(token)
             job.logp.append(token_logp)
-            if self._ends(job):
+            if self.ends(job.request, job.tokens):
                 job.result.set_result(Completion(as_tokens(job.tokens), job.logp))
         self.cache.append(tokens)
-
-    def _ends(self, job: _Job) -> bool:
-        if job.tokens[-1] in self.chat.end_ids or len(job.tokens) >= job.request.max_tokens:
-            return True
-        # A token is at least one byte, so a stop string that has just appeared lies within that many tokens.
-        return any(stop in self.chat.decode(job.tokens[-len(stop.encode()) - 1 :]) for stop in job.request.stop)

@@ -3,8 +3,6 @@
 import random
 from collections.abc import Sequence
 
-import numpy as np
-
 from opid.batch import Pass, Rows, Term
 from opid.config import Config
 from opid.errors import OpidError
@@ -12,10 +10,10 @@ from opid.iteration import Iteration
 from opid.method import Method
 from opid.plugins import Choice
 from opid.prompts import Prompter
-from opid.records import Episode, Group, Row, Skills, Task, Tokens, Turn
+from opid.records import Episode, Group, Row, Skills, Task, Turn
 from opid.rollout import Actor
 from opid.schedule import TaskSchedule
-from opid.section import Section
+from opid.section import Schedule, Section, value_at
 from opid.suite import Suite, open_suite
 
 
@@ -23,6 +21,8 @@ class SFT(Method):
     class Options(Section):
         also: list[Choice] = []
         """Further environments. Each adds `rollout.tasks` tasks of its own to every iteration."""
+        carelessness: Schedule = 0.0
+        """How many mistakes the demonstrator teaches. A model for studying RL needs some left to unlearn."""
 
     uses_reference = False
 
@@ -39,6 +39,7 @@ class SFT(Method):
 
     async def rollout(self, it: Iteration, tasks: Sequence[Task]) -> list[Group]:
         actor, prompter = it.actor, it.actor.prompter
+        carelessness = value_at(self.options.carelessness, it.step)
         work = [(actor, task) for task in tasks]
         for suite, schedule in self.others:
             other = Prompter(prompter.config, prompter.template, suite, prompter.chat)
@@ -47,23 +48,21 @@ class SFT(Method):
         async def group(place: int) -> Group:
             actor, task = work[place]
             seeds = [it.seed(place, member) for member in range(self.config.rollout.group)]
-            return Group(task, [await demonstrate(actor, task, random.Random(seed)) for seed in seeds])
+            return Group(task, [await demonstrate(actor, task, random.Random(seed), carelessness) for seed in seeds])
 
         return await it.map(group, range(len(work)))
 
     def passes(self, it: Iteration, groups: Sequence[Group]) -> list[Pass]:
         episodes = [episode for group in groups for episode in group.episodes if episode.trainable]
-        # A demonstration is the lesson whatever its outcome. Of the policy's own play, only successes are.
-        lessons = [episode for episode in episodes if episode.success or "asides" in episode.turns[0].notes]
-        batch = Rows([_rows(it.actor.prompter, episode) for episode in lessons])
+        batch = Rows([_rows(it.actor.prompter, episode) for episode in episodes])
         return [Pass(batch, [Term("cross_entropy", 1.0, lambda now: -now.logp)])]
 
 
-async def demonstrate(actor: Actor, task: Task, rng: random.Random) -> Episode:
+async def demonstrate(actor: Actor, task: Task, rng: random.Random, carelessness: float) -> Episode:
     suite, prompter = actor.suite, actor.prompter
     async with actor.open(task) as session:
         step = await session.reset()
-        player = suite.demonstrator(task, session.env, rng)
+        player = suite.demonstrator(task, session.env, rng, carelessness)
         episode = Episode(task, player.skills)
         while not step.done and len(episode.turns) < actor.max_turns:
             turn = Turn(*suite.show(step))
@@ -72,12 +71,11 @@ async def demonstrate(actor: Actor, task: Task, rng: random.Random) -> Episode:
             prompter.fit(episode)
             turn.action, turn.response = (
                 move.action,
-                _response(prompter, suite.write_reply(move.action, prompter.style)),
+                prompter.chat.reply(suite.write_reply(move.action, prompter.style)),
             )
             turn.text = prompter.chat.decode(turn.response.tolist())
-            turn.notes["asides"] = [
-                [skills.episode, skills.step, suite.write_reply(action, prompter.style)]
-                for skills, action in move.with_skills.items()
+            turn.notes["lessons"] = [
+                [*view, suite.write_reply(action, prompter.style)] for view, action in move.lessons.items()
             ]
             step = await session.step(move.action)
             turn.reward = step.reward
@@ -85,16 +83,12 @@ async def demonstrate(actor: Actor, task: Task, rng: random.Random) -> Episode:
     return episode
 
 
-def _response(prompter: Prompter, text: str) -> Tokens:
-    return np.append(prompter.chat.encode(text), np.int32(prompter.chat.end_id))
-
-
 def _rows(prompter: Prompter, episode: Episode) -> list[Row]:
-    """Each turn, and its asides: what the player would have done there on seeing a skill."""
+    """A demonstration's lessons, whatever its outcome. Of the policy's own play, the turns of a success."""
     rows = []
     for index, turn in enumerate(episode.turns):
-        rows.append(Row(prompter.prompt(episode, index), turn.response))
-        for episode_skill, step_skill, text in turn.notes.get("asides", ()):
-            view = Skills(episode.skills.bank, episode_skill, step_skill)
-            rows.append(Row(prompter.prompt(episode, index, view), _response(prompter, text)))
+        for *view, reply in turn.notes.get("lessons", ()):
+            rows.append(Row(prompter.prompt(episode, index, Skills(*view)), prompter.chat.reply(reply)))
+        if episode.success and "lessons" not in turn.notes:
+            rows.append(Row(prompter.prompt(episode, index), turn.response))
     return rows

@@ -32,12 +32,12 @@ def demonstrated_text(config: Config) -> Iterator[str]:
     for suite in map(open_suite, [config.env, *config.method.resolve("method")[1].also]):
         for task in suite.tasks(config.rollout.split):
             env: Any = suite.open(task)
-            step, player = env.reset(), suite.demonstrator(task, env, random.Random(task.id))
+            step, player = env.reset(), suite.demonstrator(task, env, random.Random(task.id), 1.0)
             yield from (task.text, player.skills.bank)
             for _ in range(suite.max_turns):
                 observation, commands = suite.show(step)
                 move = player.act(observation, commands)
-                yield from (observation, *commands, *(text for view in move.with_skills for text in view))
+                yield from (observation, *commands, *(text for view in move.lessons for text in view))
                 if (step := env.step(move.action)).done:
                     break
         yield env.step("").observation  # what a command that makes no sense gets

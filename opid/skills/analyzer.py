@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from opid.client import ChatClient, ClientOptions, NoReply
+from opid.client import ChatClient, EndpointOptions, NoReply
 from opid.config import Config
 from opid.credit import discounted_returns
 from opid.iteration import Iteration
@@ -56,6 +56,8 @@ def shorten(texts: list[str], budget: int) -> list[str]:
 
 
 class ModelAnalyzer(SkillSource):
+    calls_a_model = True
+
     def __init__(self, options: AnalyzerOptions, config: Config, suite: Suite) -> None:
         super().__init__(options, config, suite)
         self.template = Template(options.template)
@@ -96,13 +98,17 @@ class ModelAnalyzer(SkillSource):
 
 
 class EndpointAnalyzer(ModelAnalyzer):
-    class Options(AnalyzerOptions, ClientOptions):
+    class Options(AnalyzerOptions, EndpointOptions):
+        model: str | None = None
+        """The endpoint's name for the model. It can be left out if the endpoint serves only one."""
         json_schema: bool = False
         """Have the server enforce the answer's shape. Small models need it; the paper does without."""
 
     def __init__(self, options: Options, config: Config, suite: Suite) -> None:
         super().__init__(options, config, suite)
-        self.client = ChatClient(options, options.cache or config.out / "analyzer", "method.skills")
+        self.client = ChatClient(
+            options, options.model, config.out / "analyzer", "method.skills", "method.skills.model"
+        )
 
     def _settings(self, turn_count: int) -> dict[str, Any]:
         settings = {"temperature": self.options.temperature, "max_tokens": self.options.max_tokens}
@@ -121,7 +127,7 @@ class EndpointAnalyzer(ModelAnalyzer):
 
     async def ask(self, it: Iteration, prompt: str, episode: Episode) -> str:
         settings = self._settings(len(episode.turns))
-        return await self.client.ask(prompt, settings, lambda name, amount: it.count(f"analyzer/{name}", amount))
+        return await self.client.ask([prompt], settings, lambda name, amount: it.count(f"analyzer/{name}", amount))
 
     async def close(self) -> None:
         await self.client.close()
@@ -137,7 +143,7 @@ class SelfAnalyzer(ModelAnalyzer):
         """The longest analysis."""
 
     def fitted_request(self, it: Iteration, episode: Episode) -> str:
-        room = it.policy.context - 2 * self.options.max_tokens - 256  # a retry also quotes the first reply
+        room = it.actor.engine.context - 2 * self.options.max_tokens - 256  # a retry also quotes the first reply
         budget = self.options.max_episode_chars
         while len(it.actor.chat.encode(request := self.request(episode, budget))) > room and budget > 100:
             budget = min(budget, len(request)) * 3 // 4
@@ -145,7 +151,7 @@ class SelfAnalyzer(ModelAnalyzer):
 
     async def ask(self, it: Iteration, prompt: str, episode: Episode) -> str:
         options, chat, start = self.options, it.actor.chat, time.perf_counter()
-        if len(chat.encode(prompt)) + options.max_tokens > it.policy.context:
+        if len(chat.encode(prompt)) + options.max_tokens > it.actor.engine.context:
             raise NoReply("the request and method.skills.max_tokens do not fit in the policy's context")
         reply = await it.actor.complete([prompt], options.max_tokens, options.temperature, it.seed(prompt))
         it.count("analyzer/calls")

@@ -81,7 +81,7 @@ class FlexTreeAttention:
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         padding = (0, 0, 0, self.padded - self.size)
         states = (F.pad(part[None].to(self.dtype), padding).contiguous() for part in (query, key, value))
-        kernel = _compiled_flex() if query.is_cuda else flex_attention  # on a CPU only to test the mask
+        kernel: Any = _compiled_flex() if query.is_cuda else flex_attention  # on a CPU only to test the mask
         return kernel(*states, block_mask=self.mask, scale=scale, enable_gqa=True)[0, :, : self.size].transpose(0, 1)
 
 

@@ -78,9 +78,8 @@ def play_command(args: argparse.Namespace) -> None:
     with contextlib.suppress(EOFError):
         episode = run(play(config, args.task, with_model=not only_env and config.engine.name != "openai"))
         outcome = episode.fault or ("Success" if episode.success else "Failure")
-        print(
-            f"\n{episode.final_observation}\n{outcome} after {len(episode.turns)} turns, return {episode.total_reward:g}"
-        )
+        print(episode.final_observation)
+        print(f"{outcome} after {len(episode.turns)} turns, return {episode.total_reward:g}")
 
 
 def data_command(args: argparse.Namespace) -> None:

@@ -33,7 +33,7 @@ class ModelConfig(Section):
 class LoraConfig(Section):
     rank: NonNegativeInt = 0
     """0 trains all the weights. With LoRA the reference policy is the base model, so no copy is kept."""
-    alpha: PositiveFloat | None = None
+    alpha: PositiveInt | None = None
     """Adapters are scaled by alpha / rank. By default, twice the rank."""
     targets: Names = []
     """The layers to adapt, such as `q_proj,v_proj`. By default, every linear layer in the blocks."""
@@ -116,7 +116,7 @@ class LossConfig(Section):
     dual_clip: Annotated[float, Field(gt=1)] = 3.0
     """The cap on the ratio where the advantage is negative."""
     importance_cap: Annotated[float, Field(ge=1)] | None = None
-    """Weight each token's policy loss by trainer over sampler probability, up to this. It corrects for a bf16 sampler."""
+    """Weight each token's policy loss by trainer over sampler probability, up to this. It is for bf16 samplers."""
     kl_weight: NonNegativeFloat = 0.01
     """Of the KL to the initial model. At 0 no reference model is kept."""
     kl_estimator: KLEstimator = "k3"

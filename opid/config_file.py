@@ -14,7 +14,7 @@ from opid.section import suggest
 
 BUNDLED = Path(str(files("opid_configs")))
 MAX_BYTES = 1_000_000
-_PLUG_INS = ("env", "method", "engine", "skills")
+_PLUG_INS = ("env", "method", "engine", "skills", "base")
 
 
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:

@@ -18,6 +18,8 @@ def download(url: str, name: str) -> Path:
     import gdown
 
     target = data_root() / "downloads" / name
+    if target.exists():  # a transfer gets this name only once it is whole
+        return target
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         gdown.download(url, str(target), resume=True, use_cookies=False)

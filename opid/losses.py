@@ -14,6 +14,11 @@ def clipped_loss(
     return torch.where(advantage < 0, torch.minimum(loss, -advantage * dual_clip), loss)
 
 
+def importance(old_logp: Tensor, sampler_logp: Tensor, cap: float) -> Tensor:
+    """Truncated weights for tokens that an engine drew from a slightly different distribution than the trainer's."""
+    return (old_logp - sampler_logp).nan_to_num().exp().clamp(max=cap)
+
+
 def kl_loss(logp: Tensor, reference_logp: Tensor, estimator: KLEstimator) -> Tensor:
     gap = reference_logp - logp
     match estimator:

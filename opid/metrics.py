@@ -62,7 +62,7 @@ def sampler_gap(passes: Sequence[Pass], limit: float) -> dict[str, float]:
     gap = gap[~gap.isnan()]
     if gap.mean() > limit:
         raise OpidError(
-            f"the sampler's log-probabilities are {gap.mean():.2f} from the trainer's on average, so it is not sampling "
-            "from the policy. Try engine.name=torch or model.precision=fp32; the limit is rollout.max_sampler_gap."
+            f"the sampler's log-probabilities are {gap.mean():.2f} from the trainer's on average, so it is not "
+            "sampling the policy. Try engine.name=torch or model.precision=fp32, or raise rollout.max_sampler_gap."
         )
     return {"sampler/mean_gap": float(gap.mean()), "sampler/max_gap": float(gap.max())} if len(gap) else {}

@@ -73,7 +73,7 @@ def _recompute_layers(model: PreTrainedModel) -> None:
     """transformers' own switch works only in training mode, which would also turn dropout on."""
     for layer in model.modules():
         if isinstance(layer, GradientCheckpointingLayer):
-            layer.forward = MethodType(_recomputed, layer)  # type: ignore[method-assign]
+            layer.forward = MethodType(_recomputed, layer)
 
 
 def _recomputed(layer: Any, *inputs: Any, **settings: Any) -> Any:
@@ -90,8 +90,8 @@ def enable_trees(model: PreTrainedModel, dtype: torch.dtype = torch.float32) -> 
     # A config cannot reveal every difference, such as a scaled head or a faulty kernel, so try a small tree.
     own, expected = model.config._attn_implementation, _probe(Scorer(model, None, dtype, 1.0, 0))
     model.set_attn_implementation("opid")
-    candidates: list[TreeAttend] = [FlexTreeAttention] if model.device.type == "cuda" else []
-    for attention in [*candidates, BlockAttention]:
+    candidates: list[TreeAttend] = [FlexTreeAttention, BlockAttention]
+    for attention in candidates if model.device.type == "cuda" else candidates[1:]:
         try:
             found = _probe(Scorer(model, attention, dtype, 1.0, 999))
             tolerance = 1e-3 if dtype == torch.float32 else 0.1

@@ -21,6 +21,7 @@ BUILT_IN = {
         "webshop": "opid_envs.webshop:WebShop",
         "search": "opid_envs.search:Search",
         "hotpotqa": "opid_envs.hotpotqa:HotpotQA",
+        "gym": "opid_envs.gym:Gym",
     },
     "method": {
         "grpo": "opid.methods.grpo:GRPO",

@@ -44,7 +44,7 @@ def join() -> None:
 
 @functools.cache
 def _patient_group() -> Any:
-    # One rank's analyzer may take longer than the default time-out. A dead rank still shows at once, as a closed socket.
+    # One rank's analyzer may outlast the default time-out. A dead rank still shows at once, as a closed socket.
     join()
     return dist.new_group(backend="gloo", timeout=timedelta(days=1))
 

@@ -105,7 +105,11 @@ class RunFolder:
         with staged_by_main(self.path / "checkpoints" / f"{step:06d}") as folder:
             write(folder)
             ranks.on_main(lambda: write_json(folder / "state.json", {"step": step, "method": state}))
-        ranks.on_main(lambda: [shutil.rmtree(old) for old in self.checkpoints()[:-keep]])
+        ranks.on_main(lambda: self._prune(keep))
+
+    def _prune(self, keep: int) -> None:
+        for old in self.checkpoints()[:-keep]:
+            shutil.rmtree(old)
 
     def load_checkpoint(self, step: int, read: Callable[[Path], None]) -> dict[str, Any]:
         """Load a checkpoint on every rank, and return the method's state."""

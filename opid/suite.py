@@ -103,7 +103,7 @@ class Suite:
         raise NotImplementedError
 
     def demonstrator(self, task: Task, env: Any, rng: random.Random, carelessness: float) -> Demonstrator:
-        """Optional: a scripted player for `opid sft`. It may look inside `env`. At carelessness 0 it teaches its best."""
+        """Optional: a scripted player for `opid sft`. It may look inside `env`. At carelessness 0 it does its best."""
         raise NotImplementedError
 
     def supplies(self, hook: str) -> bool:

@@ -89,7 +89,7 @@ class ZeroOptimizer(Optimizer):
     def read(self, weight: nn.Parameter, key: str) -> Tensor | None:
         if key == "weight":
             return fragments.safe_get_full_fp32_param(weight)
-        state = next(iter(self.adam.state.values()), {})
+        state: dict[str, Tensor] = next(iter(self.adam.state.values()), {})
         if key == "step" or key not in state:
             return state.get(key)
         return fragments.safe_get_full_optimizer_state(weight, key)

@@ -2,11 +2,18 @@
 
 import contextlib
 import json
+import socket
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 ANALYSIS = json.dumps({"episode_summary": "It played.", "episode_skill": "Roll.", "step_skills": {"0": "Start."}})
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -16,6 +15,8 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
 from opid.data import data_root
+
+from .endpoint import free_port
 
 
 def to_gguf(name):
@@ -63,12 +64,6 @@ def to_gguf(name):
     writer.write_tensors_to_file()
     writer.close()
     return target.with_suffix(".partial").rename(target)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @contextlib.contextmanager

@@ -21,7 +21,8 @@ GRAMMAR = (
 PROBLEM = """(:init (atLocation agent1 door)
     (receptacleType Shelf_bar_a ShelfType) (receptacleAtLocation Shelf_bar_a left)
     (receptacleType Shelf_bar_b ShelfType) (receptacleAtLocation Shelf_bar_b right)
-    (receptacleType Microwave_bar_a MicrowaveType) (receptacleAtLocation Microwave_bar_a back) (openable Microwave_bar_a)
+    (receptacleType Microwave_bar_a MicrowaveType) (receptacleAtLocation Microwave_bar_a back)
+    (openable Microwave_bar_a)
     (objectType Egg_bar_a EggType) (pickupable Egg_bar_a) (heatable Egg_bar_a) (inReceptacle Egg_bar_a Shelf_bar_a)
     (canContain ShelfType EggType))
     (:goal (and (objectType ?o EggType) (receptacleType ?r ShelfType) (isHot ?o) (inReceptacle ?o ?r)))"""

@@ -14,9 +14,8 @@ from opid.episodes import episodes_path, load_groups
 from opid.skills.analysis import parse_analysis
 from opid.skills.analyzer import SHAPE, shorten
 
-from .endpoint import ANALYSIS, endpoint
+from .endpoint import ANALYSIS, endpoint, free_port
 from .helpers import metrics, refusal, train, weights
-from .llama import free_port
 
 KEY = "sk-not-a-real-key"
 

@@ -42,7 +42,8 @@ def test_another_method_leaves_the_options_and_the_folder_of_the_first_behind():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_as_people_type_it(tmp_path, monkeypatch, encoding):
     monkeypatch.setenv("HOME", str(tmp_path))
-    text = "extends: demo\r\nout: ~/mes essais/été\r\noptim:\r\n  lr: 1e-6\r\nloss:\r\n# kl_weight: 1\r\neval.after: no\r\n"
+    text = "extends: demo\r\nout: ~/mes essais/été\r\noptim:\r\n  lr: 1e-6\r\nloss:\r\n"
+    text += "# kl_weight: 1\r\neval.after: no\r\n"
     config = load_config(written(tmp_path, text.encode(encoding)))
     assert (config.out, config.optim.lr, config.eval.after) == (tmp_path / "mes essais/été", 1e-6, False)
     assert config.loss == load_config("demo").loss

@@ -6,6 +6,7 @@ import zlib
 from typing import Literal
 
 from opid import Analysis, Section, Step, Suite, Task
+from opid.section import Names
 
 
 class ToyEnv:
@@ -28,6 +29,7 @@ class ToyEnv:
 class Toy(Suite):
     class Options(Section):
         trouble: Literal["none", "raises", "hangs", "async"] = "none"
+        stop: Names = []
 
     instructions = "Roll."
     max_turns = 4
@@ -35,6 +37,7 @@ class Toy(Suite):
     def __init__(self, options):
         super().__init__(options)
         self.blocking = options.trouble != "none"
+        self.stop = options.stop
 
     def tasks(self, split):
         return [

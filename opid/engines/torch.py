@@ -48,7 +48,7 @@ class TorchEngine(Engine):
         if is_sharded(policy):  # ranks decode at their own pace, so none can wait on the others for weights
             from opid.models import load_scorer
 
-            self.sampler = load_scorer(config, policy.model.name_or_path)
+            self.sampler = load_scorer(config, str(policy.model.name_or_path))
         self._clear_cache()
 
     def _clear_cache(self) -> None:

@@ -52,7 +52,7 @@ class VLLMEngine(Engine):
         max_batch: PositiveInt = 256
         """Sequences decoded at once."""
         context: PositiveInt = 8192
-        """The longest sequence, if that is more than an episode's turn needs. Only the `self` analyzer uses the rest."""
+        """The longest sequence, unless a turn needs more. Only the `self` analyzer uses what a turn does not."""
         sleep: bool = True
         """Give the GPU's memory back during each update."""
         arguments: dict[str, Any] = {}
@@ -125,7 +125,7 @@ class VLLMEngine(Engine):
         self.llm.reset_prefix_cache()
 
     def _verify(self, sent: dict[str, int]) -> None:
-        """Neither a missed push nor a stale cache raises by itself, and bf16 noise can hide both from the sampler gap."""
+        """Neither a missed push nor a stale cache raises by itself, and bf16 noise can hide both."""
         import vllm
 
         (held,) = self.llm.apply_model(held_checksums)

@@ -15,7 +15,7 @@ from opid.config import Config
 from opid.credit import group_advantage, turn_scores
 from opid.errors import OpidError
 from opid.iteration import Iteration
-from opid.losses import clipped_loss, kl_loss
+from opid.losses import clipped_loss, importance, kl_loss
 from opid.method import Method
 from opid.plugins import Choice
 from opid.records import Group
@@ -86,7 +86,10 @@ class GRPO(Method):
 
         def loss(now: Scored) -> Tensor:
             clips = (config.clip_low, config.clip_high, config.dual_clip)
-            return clipped_loss(now.logp, now.old_logp, now.take(advantage), *clips)
+            per_token = clipped_loss(now.logp, now.old_logp, now.take(advantage), *clips)
+            if config.importance_cap:
+                per_token = per_token * importance(now.old_logp, now.take(batch.sampler_logp), config.importance_cap)
+            return per_token
 
         return Term("policy", 1.0, loss, matters=batch.turn_sums(advantage.abs()) != 0, uses_old_logp=True)
 

@@ -11,7 +11,6 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
-from opid.attention import TreeAttention
 from opid.batch import Batch, Pass, Rows, Scored, Term
 from opid.config import Fraction
 from opid.credit import discounted_returns, turn_scores
@@ -55,7 +54,7 @@ class Critic(Scorer):
         device = self.model.device
         with self.autocast():
             if self.trees:
-                hidden = self.hidden(tree.tokens, tree.positions, TreeAttention(tree, device, self.dtype))
+                hidden = self.hidden(tree.tokens, tree.positions, self.trees(tree, device, self.dtype))
             else:
                 hidden = self.model.base_model(input_ids=tree.tokens[None].to(device), use_cache=False)[0][0]
         values = self.head(hidden[tree.sources.to(device)].to(self.head.weight.dtype))[:, 0].float()
@@ -86,13 +85,14 @@ class PPO(GRPO):
         """The critic's learning rate, or a schedule for it. By default, ten times `optim.lr`."""
 
     compares_episodes = False
+    trains_a_critic = True
 
     def attach(self, learner: Learner) -> None:
         lr, own = self.config.optim.lr, self.options.critic_lr
         tenfold = [(step, 10 * level) for step, level in lr] if isinstance(lr, list) else 10 * lr
         optim = self.config.optim.model_copy(update={"lr": tenfold if own is None else own})
         self.critic = Critic(learner.scorer, derive_seed(self.config.seed, "critic"))
-        self.critic_learner = Learner(self.critic, optim, learner.accelerator)
+        self.critic_learner = learner.add("critic", self.critic, optim)
 
     def advantage(self, it: Iteration, batch: Batch) -> Tensor:
         options = self.options

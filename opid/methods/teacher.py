@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, field_validator
 from torch import Tensor
 
-from opid.batch import Batch, Pass, Scored, Term
+from opid.batch import Batch, Scored, Term
 from opid.config import Config, Fraction
 from opid.errors import OpidError
 from opid.iteration import Iteration
@@ -89,10 +89,6 @@ class TeacherMethod(GRPO):
             it.metrics["analyzer/wait"] = time.perf_counter() - self.last_episode_ended  # what rollouts did not hide
         return groups
 
-    def passes(self, it: Iteration, groups: Sequence[Group]) -> list[Pass]:
-        self._stop_if_failing(it)
-        return super().passes(it, groups)
-
     def teacher_gap(self, it: Iteration, batch: Batch, turns: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Teacher minus student log-probs [tokens], 0 where there is no skill, and the turns scored [turns].
 
@@ -116,7 +112,7 @@ class TeacherMethod(GRPO):
         if scored.any():
             it.metrics["skill/mean_gap"] = float(gap[batch.to_tokens(scored)].mean())
 
-    def _stop_if_failing(self, it: Iteration) -> None:
+    def review(self, it: Iteration) -> None:
         if not (asked := it.metrics.get("analyzer/episodes", 0)):
             return
         share = it.metrics["analyzer/analyzed"] = 1 - it.metrics["analyzer/failed"] / asked

@@ -16,7 +16,7 @@ _PLACEHOLDER = re.compile(r"<[^<>]*>|\.\.\.")  # a reply may echo the request's 
 
 def parse_analysis(reply: str, turn_count: int, max_step_skills: int) -> Analysis:
     """Raises ValueError, in words meant for the model, if the reply holds no analysis."""
-    # Reasoning may hold drafts. Its opening tag may have been in the prompt, and its closing tag inside a skill is text.
+    # Reasoning may hold drafts. Its opening tag may have been in the prompt; a closing tag inside a skill is text.
     answer = reply.partition("</think>")[2]
     if not reply.lstrip().startswith("<think>") and "episode_skill" not in answer:
         answer = reply

@@ -10,7 +10,7 @@ method:
   skills:
     name: llm
     json_schema: true
-    max_tokens: 512
+    max_tokens: 1024
     max_episode_chars: 4000
 prompt:
   reply: tagged

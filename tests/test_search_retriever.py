@@ -65,6 +65,7 @@ def test_waiting_queries_share_a_batch_and_repeats_are_asked_once():
         go.set()
         assert [future.result() for future in futures] == [[[Hit({"contents": q}, 1.0)] * k] for q, k in asked]
     assert [sorted(batch) for batch in batches] == [["first"], ["a", "b", "c"]]
+    assert not any(thread.is_alive() for thread in retriever.threads)
 
 
 def test_the_cache_forgets_what_was_used_longest_ago(monkeypatch):

@@ -10,6 +10,7 @@ from ..bm25 import BM25
 from ..search.scoring import exact_match, f1
 
 ACTION = re.compile(r"(search|lookup|finish)\s*\[(.*)\]", re.IGNORECASE)
+NO_PAGE = "No page is open yet. Open one with Search[title]."
 OPENING = 5  # sentences
 SIMILAR = 5  # titles
 
@@ -45,7 +46,7 @@ class HotpotEnv:
         self.page: Sequence[str] | None = None
         self.keyword, self.cursor = "", 0
         self.ended: Step | None = None
-        return Step("No page is open yet.")
+        return Step(NO_PAGE)
 
     def step(self, action: str) -> Step:
         if self.ended:
@@ -71,7 +72,7 @@ class HotpotEnv:
 
     def lookup(self, keyword: str) -> str:
         if self.page is None:
-            return "No page is open. Open one with Search[title] first."
+            return NO_PAGE
         self.keyword, self.cursor = keyword, self.cursor + 1 if keyword == self.keyword else 1
         matches = [sentence.strip() for sentence in self.page if keyword in fold(sentence)]
         if self.cursor > len(matches):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import queue
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -44,8 +45,9 @@ class Retriever:
         self.cache: OrderedDict[tuple[str, int], Future[list[Hit]]] = OrderedDict()  # pending queries too
         self.cached_passages = 0
         self.waiting: queue.SimpleQueue[tuple[str, int, Future[list[Hit]]] | None] = queue.SimpleQueue()
-        for worker in workers:
-            threading.Thread(target=self._work, args=[worker], daemon=True).start()
+        self.threads = [threading.Thread(target=self._work, args=[worker], daemon=True) for worker in workers]
+        for thread in self.threads:
+            thread.start()
 
     def search(self, queries: Sequence[str], k: int) -> list[list[Hit]]:
         """Blocks, and may be called from any number of threads."""
@@ -92,6 +94,10 @@ class Retriever:
             for _ in self.workers:
                 self.waiting.put(None)
             self.workers = ()
+        # A thread that is still inside torch when Python exits aborts the process. A hung server is not waited for.
+        deadline = time.monotonic() + 10
+        for thread in self.threads:
+            thread.join(max(0, deadline - time.monotonic()))
 
 
 class Server:

@@ -131,7 +131,7 @@ def test_a_server_that_fails_later_is_a_fault_of_the_set_up(tiny_model, tmp_path
         options = ["env.retriever=http", f"env.urls={url}", "env.tries=1", "rollout.max_faults=1"]
         options += [f"out={tmp_path / 'run'}", f"model.name={tiny_model}", "prompt.max_tokens=1500"]
         message = refusal("evaluate", "search", "method.name=grpo", "rollout.max_tokens=2", *options)
-    assert "the environment failed in" in message and url in message
+    assert "episodes, first in test" in message and url in message
 
 
 def test_options_that_would_be_ignored_or_leak_are_refused():

@@ -135,7 +135,7 @@ def _index(texts: Iterable[str], scratch: Path | None, allocate: Callable[[str, 
         index.keys[:], index.spans[:] = keys[order], np.column_stack([free, free + frequency])[order]
         index.sizes[:] = len(lengths), with_terms
 
-        stored, mean = np.fromiter(map(_stored_length, lengths), np.float32), sum(lengths) / max(with_terms, 1) or 1
+        stored, mean = np.fromiter(map(_stored_length, lengths), np.float32), sum(lengths) / (with_terms or 1) or 1
         inverse = 1 / (K1 * (1 - np.float32(B) + B * stored / np.float32(mean)))
         spill.seek(0)
         for _ in range(blocks):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import hashlib
 import os
 import time
@@ -19,6 +20,7 @@ from opid.files import write_atomically
 from opid.section import Section, UserPath
 
 Count = Callable[[str, float], None]
+DEFAULT_URL = "https://api.openai.com/v1"
 MAX_PAUSE = 120  # seconds, whatever Retry-After asks for
 
 
@@ -66,23 +68,28 @@ class ChatClient:
         self, options: EndpointOptions, model: str | None, cache: Path, config_key: str, model_key: str
     ) -> None:
         """The two keys say where the options and the model's name are set, for error messages."""
-        import openai  # slow to import, and most commands never need it
-
-        self.options, self.model, self.model_key, self.cache = options, model, model_key, options.cache or cache
-        url = options.base_url or os.environ.get("OPENAI_BASE_URL", "").strip()
-        key = os.environ.get(options.api_key_env, "").strip()
-        if not url and not key:
-            raise OpidError(
-                f"{config_key} needs a model endpoint. Set OPENAI_BASE_URL and {options.api_key_env}, "
-                f"or choose another {config_key}.name."
-            )
-        parts = urlsplit(url := url or "https://api.openai.com/v1")
+        self.options, self.model, self.cache = options, model, options.cache or cache
+        self.config_key, self.model_key = config_key, model_key
+        self.url = options.base_url or os.environ.get("OPENAI_BASE_URL", "").strip()
+        self.key = os.environ.get(options.api_key_env, "").strip()
+        parts = urlsplit(self.url or DEFAULT_URL)
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise OpidError("the endpoint's URL should look like http://127.0.0.1:8080/v1. Check OPENAI_BASE_URL.")
         self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-        self.secrets = [secret for secret in (key, parts.password, parts.query) if secret]
-        self.api = openai.AsyncOpenAI(base_url=url, api_key=key or "none", max_retries=0, timeout=options.timeout)
+        self.secrets = [secret for secret in (self.key, parts.password, parts.query) if secret]
         self.slots = asyncio.Semaphore(options.concurrency)
+
+    @functools.cached_property
+    def api(self) -> Any:
+        import openai  # slow to import, and most commands never need it
+
+        if not self.url and not self.key:
+            raise OpidError(
+                f"{self.config_key} needs a model endpoint. Set OPENAI_BASE_URL and {self.options.api_key_env}, "
+                f"or choose another {self.config_key}.name."
+            )
+        url, timeout = self.url or DEFAULT_URL, self.options.timeout
+        return openai.AsyncOpenAI(base_url=url, api_key=self.key or "none", max_retries=0, timeout=timeout)
 
     async def check(self, settings: dict[str, Any]) -> None:
         """One tiny request with the real settings, so that a wrong address, key or model shows before training."""
@@ -171,4 +178,5 @@ class ChatClient:
         return text
 
     async def close(self) -> None:
-        await self.api.close()
+        if "api" in vars(self):
+            await self.api.close()

@@ -50,7 +50,9 @@ def summarize(outcomes: Sequence[Result]) -> Result:
 def describe(result: Result) -> str:
     low, high = result["interval"]
     faults = f", {len(result['faults'])} more left out after environment faults" if result["faults"] else ""
-    return f"{result['success']:.1%} of {result['n']} tasks (95% interval {low:.1%} to {high:.1%}){faults}"
+    scheme = result["settings"]["env"].get("split")  # for environments that can be split in several ways
+    label = f" [env.split={scheme}]" if scheme else ""
+    return f"{result['success']:.1%} of {result['n']} tasks (95% interval {low:.1%} to {high:.1%}){faults}{label}"
 
 
 class Evaluator:

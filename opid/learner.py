@@ -118,7 +118,8 @@ class Learner:
             index = batch.tokens_of([turns[row] for row in tree.rows])
             ids = None if work.ids is None or not tree.rows else work.ids[index]
             scores = self.optimizer.module(tree, entropy=any(term.uses_entropy for term in terms), ids=ids)
-            loss = 0 * scores.logp.sum()  # all that a filler contributes
+            # All that a filler contributes. ZeRO-3 hangs unless every rank's loss reaches the same outputs.
+            loss = 0 * (scores.logp.sum() + scores.entropy.sum() + scores.ids_logp.sum())
             if tree.rows:
                 old_logp = batch.old_logp[index].to(scores.logp)
                 if first:

@@ -9,8 +9,10 @@ import deepspeed
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator, DeepSpeedPlugin
+from accelerate.state import is_initialized
 from deepspeed import utils as fragments
 from torch import Tensor, nn
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from opid import ranks
 from opid.config import OptimConfig, ZeroConfig
@@ -59,11 +61,10 @@ class ZeroOptimizer(Optimizer):
         ranks.join()
         bf16 = self.scorer.dtype == torch.bfloat16
         settings = deepspeed_config(self.zero, bf16, self.config.grad_clip)
-        # An accelerator takes one DeepSpeed model, so a critic gets its own.
-        self.accelerator = Accelerator(
-            deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=settings, zero3_init_flag=False),
-            mixed_precision="bf16" if bf16 else "no",
-        )
+        # An accelerator takes one DeepSpeed model. A critic gets a second one, which inherits the first one's plug-in.
+        plugin = None if is_initialized() else DeepSpeedPlugin(hf_ds_config=settings, zero3_init_flag=False)
+        self.accelerator = Accelerator(deepspeed_plugin=plugin, mixed_precision="bf16" if bf16 else "no")
+        unset_hf_deepspeed_config()  # or transformers would shard every model loaded from now on, a sampler too
         self.adam = SkippableAdamW(self.trained.values(), weight_decay=self.config.weight_decay, fused=True)
         self.inner = [self.adam]
         self.module, _ = self.accelerator.prepare(self.scorer, self.adam)

@@ -1,3 +1,4 @@
+import runpy
 import subprocess
 import sys
 
@@ -109,3 +110,8 @@ def test_help_and_a_mistyped_key_need_no_torch():
         "import sys, opid.cli\ntry: opid.cli.main(['train', 'demo', 'stesp=1'])\nfinally: print('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
+
+
+def test_the_reference_page_is_up_to_date():
+    script = runpy.run_path("docs/make_reference.py")
+    assert script["PAGE"].read_text() == script["page"](), "run python docs/make_reference.py"

@@ -141,7 +141,7 @@ def test_missing_packages_say_what_to_install(tmp_path, monkeypatch):
     (tmp_path / "test.parquet").write_bytes(SEARCH_R1)
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     monkeypatch.setitem(sys.modules, "faiss", None)
-    assert "opid[search]" in refusal("data", "search", "--from", tmp_path / "test.parquet")
+    assert ".[search]" in refusal("data", "search", "--from", tmp_path / "test.parquet")
     with pytest.raises(opid.OpidError, match="needs faiss"):
         loaded(retriever="dense")
 

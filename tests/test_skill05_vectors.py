@@ -14,7 +14,7 @@ from opid.losses import token_weights
 from opid.methods.skill05 import topk_jsd
 from opid.records import as_tokens
 from opid.scorer import Scorer
-from opid.skills.thinning import farthest_points
+from opid_envs.webshop.thinning import farthest_points
 
 from .helpers import flat, vector_file
 from .recorded import bank_source, method_for

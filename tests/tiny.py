@@ -39,7 +39,7 @@ def tiny_scorer(family="llama", temperature=1.0, budget=4096, **changes):
     return Scorer(model, enable_trees(model), torch.float32, temperature, budget)
 
 
-def save_tiny_model(folder):
-    tiny_model().save_pretrained(folder)
+def save_tiny_model(folder, **changes):
+    tiny_model(**changes).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder

@@ -1,11 +1,13 @@
 """An environment for tests. Outcomes hang on a checksum of the reply, so even a random model gets varied rewards."""
 
 import asyncio
+import math
 import time
 import zlib
 from typing import Literal
 
 from opid import Analysis, Section, Step, Suite, Task
+from opid.engines.torch import TorchEngine
 from opid.section import Names
 
 
@@ -49,3 +51,11 @@ class Toy(Suite):
 
     def analyze(self, episode, max_step_skills):
         return Analysis("Keep rolling.", {0: "Roll well."})
+
+
+class HotEngine(TorchEngine):
+    """Reports half of each token's true probability."""
+
+    async def generate(self, request):
+        completion = await super().generate(request)
+        return completion._replace(logp=[logp - math.log(2) for logp in completion.logp])

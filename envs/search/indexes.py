@@ -14,8 +14,9 @@ from opid import OpidError
 from opid.files import staged
 
 from ..bm25 import BM25
+from ..store import Store
 from .options import SearchOptions
-from .rows import Store, optional
+from .rows import optional
 
 Ranking = list[tuple[int, float]]  # (passage number, score), best first
 SHARD = 1024  # passages embedded between saves

@@ -13,7 +13,8 @@ from pydantic import NonNegativeInt
 from opid import OpidError, Section, Suite, Task
 from opid.files import staged
 
-from .rows import Row, Store
+from ..store import Store
+from .rows import Row
 
 
 def name_words(path: Path) -> list[str]:

@@ -1,23 +1,19 @@
-"""Reads tables as people keep them, and stores them so that any row can be read without loading the rest."""
+"""Reads tables as people keep them."""
 
 import bz2
 import contextlib
 import gzip
-import hashlib
 import importlib
 import itertools
 import lzma
-import mmap
 import tarfile
 import tempfile
 import zipfile
 import zlib
-from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import orjson
 
 from opid import OpidError
@@ -31,7 +27,7 @@ def optional(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise OpidError(f"this needs {module}, which is not installed. Run: pip install 'opid[search]'") from None
+        raise OpidError(f'this needs {module}. In the repository, run: pip install ".[search]"') from None
 
 
 @contextlib.contextmanager
@@ -101,35 +97,3 @@ def _parse(content: bytes, path: Path, line: int) -> Any:
         raise OpidError(
             f"{path}, line {line + error.lineno - 1}: {error.msg}. Give one JSON object a line, or one JSON array."
         ) from None
-
-
-class Store:
-    """Rows on disk. They are memory-mapped, so the ranks on a node share one copy."""
-
-    def __init__(self, folder: Path) -> None:
-        self.digest = (folder / "digest").read_text()
-        self.ends = np.load(folder / "ends.npy", mmap_mode="r")
-        with (folder / "rows.jsonl").open("rb") as file:
-            self.content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-
-    @staticmethod
-    def write(rows: Iterable[Row], folder: Path) -> int:
-        ends, digest = array("q", [0]), hashlib.sha256()
-        folder.mkdir(exist_ok=True)
-        with (folder / "rows.jsonl").open("wb") as file:
-            for row in rows:
-                line = orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE)
-                ends.append(ends[-1] + file.write(line))
-                digest.update(line)
-        np.save(folder / "ends.npy", ends)
-        (folder / "digest").write_text(digest.hexdigest()[:12])
-        return len(ends) - 1
-
-    def __len__(self) -> int:
-        return len(self.ends) - 1
-
-    def __getitem__(self, number: int) -> Row:
-        return orjson.loads(self.content[self.ends[number] : self.ends[number + 1]])
-
-    def __iter__(self) -> Iterator[Row]:
-        return map(self.__getitem__, range(len(self)))

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import mmap
 import random
 from array import array
 from collections.abc import Iterable
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from ..bm25 import BM25
+from ..store import Store
 
 MAX_HITS = 50
 
@@ -47,10 +47,9 @@ class Catalogue:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        with (folder / "products.jsonl").open("rb") as file:
-            self._records = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._offsets, self._by_asin, self._ranges = (
-            np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in ("offsets", "by_asin", "ranges")
+        self._records = Store(folder)
+        self._by_asin, self._ranges = (
+            np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in ("by_asin", "ranges")
         )
         self.product = functools.lru_cache(maxsize=2048)(self._read)
         self.search = functools.lru_cache(maxsize=256)(self._search)  # the episodes of a group repeat their queries
@@ -59,7 +58,7 @@ class Catalogue:
         return len(self._by_asin)
 
     def _read(self, number: int) -> Product:
-        return Product(*orjson.loads(self._records[self._offsets[number] : self._offsets[number + 1]]))
+        return Product(*self._records[number])
 
     @functools.cached_property
     def index(self) -> BM25:
@@ -76,17 +75,17 @@ class Catalogue:
 
     @staticmethod
     def write(products: Iterable[Product], folder: Path) -> None:
-        offsets, ranges, asins = array("q", [0]), array("d"), []
-        with (folder / "products.jsonl").open("wb") as file:
-            for product in products:
-                # Scraped text may hold half a surrogate pair, which no tokenizer takes.
-                record = json.dumps(product, ensure_ascii=False).encode(errors="replace") + b"\n"
-                offsets.append(offsets[-1] + file.write(record))
-                ranges.extend([*product.prices, np.nan][:2])
-                asins.append(product.asin)
-        by_asin = np.argsort(asins)
+        ranges, asins = array("d"), []
+
+        def record(product: Product) -> orjson.Fragment:
+            ranges.extend([*product.prices, np.nan][:2])
+            asins.append(product.asin)
+            # Scraped text may hold half a surrogate pair, which no tokenizer takes.
+            return orjson.Fragment(json.dumps(product, ensure_ascii=False).encode(errors="replace"))
+
+        Store.write(map(record, products), folder)
+        by_asin: NDArray[np.intp] = np.argsort(np.array(asins))
         np.save(folder / "by_asin.npy", by_asin)
-        np.save(folder / "offsets.npy", offsets)
         np.save(folder / "ranges.npy", np.reshape(ranges, (-1, 2)))
         read = Catalogue(folder)._read
         numbers = tqdm(by_asin, desc="indexing", unit=" products", disable=None)

@@ -4,11 +4,13 @@ import hashlib
 import itertools
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from .thinning import farthest_points
 
 # Skill0.5's categories: the first with a keyword anywhere in the text, even inside a word.
 KEYWORDS = {
@@ -70,6 +72,23 @@ def split_by_position(count: int, with_dev: bool) -> dict[str, Sequence[int]]:
     if with_dev:
         return {"train": goals[1500:], "dev": goals[500:1500], "test": goals[:500]}
     return {"train": goals[500:], "test": goals[:500]}
+
+
+def split_as_skill05(
+    goals: Sequence[Goal], embed: Callable[[list[str]], NDArray[np.float32]]
+) -> dict[str, Sequence[int]]:
+    """By position, with the crowded type `other` thinned to a varied sample."""
+
+    def thinned(indices: range, size: int) -> list[int]:
+        other = [index for index in indices if category(goals[index].text) == "other"]
+        if len(other) <= size:
+            return list(indices)
+        start = random.Random(0).randrange(len(other))
+        kept = {other[row] for row in farthest_points(embed([goals[index].text for index in other]), size, start)}
+        return sorted(set(indices) - set(other) | kept)
+
+    everything = range(len(goals))
+    return {"train": thinned(everything[1500:], 1000), "test": thinned(everything[:1500], 100)}
 
 
 def split_by_product(goals: Sequence[Goal]) -> dict[str, Sequence[int]]:

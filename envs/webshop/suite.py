@@ -13,7 +13,7 @@ from opid.data import data_root
 from opid.suite import ReplyStyle
 
 from .catalogue import Catalogue
-from .goals import Request, category, make_goals, split_by_position, split_by_product
+from .goals import Request, category, make_goals, split_as_skill05, split_by_position, split_by_product
 from .shop import SEPARATOR, Visit
 
 
@@ -25,8 +25,10 @@ class WebShop(Suite):
         """By default, `synthetic` with the small catalogue and `human` with the full one."""
         goal_seed: int | None = None
         """Draws hidden prices and price caps, and orders the goals. By default 0, or 233 with the full catalogue."""
-        split: Literal["disjoint", "paper"] = "disjoint"
-        """`disjoint` evaluates on products that no training goal asks for. `paper` splits the goals by position."""
+        split: Literal["disjoint", "paper", "skill05"] = "disjoint"
+        """`disjoint` evaluates on products that no training goal asks for. The papers' splits are by position."""
+        encoder: str = "Qwen/Qwen3-Embedding-0.6B"
+        """With `split: skill05`, the last-token encoder by which goals of the type `other` are thinned."""
 
         @model_validator(mode="after")
         def _fill_in(self) -> Self:
@@ -59,6 +61,10 @@ class WebShop(Suite):
         random.Random(options.goal_seed).shuffle(self.goals)
         if options.split == "paper":
             self._indices = split_by_position(len(self.goals), with_dev=options.goals == "human")
+        elif options.split == "skill05":
+            from opid.encoder import Encoder
+
+            self._indices = split_as_skill05(self.goals, Encoder(options.encoder, "last").encode)
         else:
             self._indices = split_by_product(self.goals)
         self.splits = tuple(self._indices)

@@ -9,11 +9,16 @@ import pytest
 import torch
 
 from ..endpoint import free_port
+from ..tiny import save_tiny_model
 
 GPUS = torch.cuda.device_count()
 RANKS = 1 if GPUS == 1 else 2  # two ranks cannot share a GPU
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
-ENVIRONMENT |= {"PYTHONPATH": os.getcwd(), "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
+ENVIRONMENT |= {
+    "PYTHONPATH": os.pathsep.join([os.getcwd(), os.environ.get("PYTHONPATH", "")]),
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+}
 if not GPUS:
     ENVIRONMENT |= {"DS_ACCELERATOR": "cpu", "VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
@@ -25,10 +30,15 @@ def torchrun(ranks=RANKS, *more):
     return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks), *address, *more]
 
 
-def run(command, succeeds=True, timeout=900, **environment):
-    done = subprocess.run(command, env=ENVIRONMENT | environment, capture_output=True, text=True, timeout=timeout)
-    assert (done.returncode == 0) == succeeds, done.stdout[-2000:] + done.stderr[-6000:]
-    return done.stdout + done.stderr
+def run(command, succeeds=True, timeout=600, **environment):
+    settings = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, env=ENVIRONMENT | environment, **settings) as process:
+        try:
+            output = process.communicate(timeout=timeout)[0]
+        finally:
+            process.terminate()  # and not kill, which would leave a launcher's ranks behind
+    assert (process.returncode == 0) == succeeds, output[-8000:]
+    return output
 
 
 class Runs:
@@ -41,6 +51,7 @@ class Runs:
         return self.folder / name
 
     def arguments(self, name, *settings):
+        settings = [setting.replace("UNTIED", str(self["own-head"])) for setting in settings]
         fixed = [f"model.name={self.model}", "model.precision=fp32", "zero.persistence_threshold=0"]
         return ["tests/toy.yaml", *fixed, "optim.token_budget=300", "rollout.tasks=3", f"out={self[name]}", *settings]
 
@@ -50,5 +61,7 @@ class Runs:
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, tiny_model):
-    return Runs(tmp_path_factory.mktemp("stack"), tiny_model)
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stack")
+    save_tiny_model(folder / "own-head")
+    return Runs(folder, save_tiny_model(folder / "tied", tie_word_embeddings=True))

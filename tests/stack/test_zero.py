@@ -23,6 +23,7 @@ pytestmark = [
 CASES = {
     "full": ["eval.after=true"],
     "lora": ["lora.rank=2", "model.recompute=true"],
+    "untied": ["model.name=UNTIED", "model.recompute=true"],
     # One task and one short turn per step: a rank has no episodes, and then no rows.
     "idle_rank": ["rollout.tasks=1", "rollout.max_turns=1", "rollout.max_tokens=1", "optim.minibatch=1"],
     "bad_gradient": ["method.name=tests.stack.plugins:BadGradient", "steps=3", "optim.minibatch=null"],
@@ -113,7 +114,7 @@ def test_accelerate_launch(trained):
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", str(RANKS)]
     address = ["--main_process_ip", "127.0.0.1", "--main_process_port", str(free_port())]
     run([*launcher, *address, "train.py", *trained.arguments("accelerated", "optim.lr=1e-4")])
-    assert_same_run(trained["accelerated"], trained["full-2-none"], atol=1e-6 if GPUS else 0)
+    assert_same_run(trained["accelerated"], trained["full"])
 
 
 @two_ranks

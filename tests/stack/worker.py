@@ -6,7 +6,10 @@ from pathlib import Path
 
 from accelerate.state import AcceleratorState
 
+from opid import scorer
 from opid.cli import main
+
+scorer.LOGITS_PER_CHUNK = 260 * 5  # so that ranks project different numbers of chunks
 
 for command in json.loads(Path(sys.argv[1]).read_text()):
     print("RUNNING", *command, flush=True)

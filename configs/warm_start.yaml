@@ -1,7 +1,7 @@
 # How `make nano` trains the bundled model.
 extends: nano
 out: runs/nano/warm_start
-steps: 2800
+steps: 4400
 model:
   name: ./runs/nano/blank
 env:
@@ -9,7 +9,7 @@ env:
 method:
   name: sft
   # Nearly clean lessons teach the game fastest. The bad habits come last.
-  carelessness: [[2400, 0.15], [2450, 1]]
+  carelessness: [[4000, 0.15], [4050, 1.75]]
   also:
     - {name: alfworld, holdout: 200}
 rollout:
@@ -17,7 +17,7 @@ rollout:
   group: 1
 optim:
   name: muon
-  lr: [[0, 0], [50, 3e-3], [1000, 3e-3], [2400, 5e-4], [2800, 1e-4]]
+  lr: [[0, 0], [50, 5e-3], [1000, 5e-3], [4000, 4e-4], [4400, 1e-4]]
   weight_decay: 0.05
 eval:
   splits: dev

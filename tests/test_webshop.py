@@ -9,14 +9,17 @@ import lzma
 import shutil
 import sys
 import threading
+from collections import Counter
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import opid
 from opid.cli import main
 from opid.skills.bank import load_bank
 from opid_envs.webshop import install, listings
-from opid_envs.webshop.goals import KEYWORDS
+from opid_envs.webshop.goals import KEYWORDS, split_as_skill05
 
 from .helpers import refusal, train
 
@@ -125,14 +128,22 @@ def test_the_full_catalogue_has_human_goals_and_the_papers_dev_split(source):
         opid.load_suite("webshop", catalogue="full", goals="synthetic")
 
 
-def test_results_name_their_split(suite, tiny_model, tmp_path):
+def test_results_name_their_split(suite, tiny_model, tmp_path, capsys):
     small = ["rollout.max_turns=2", "rollout.max_tokens=4", "steps=1", "eval.limit=2", "method.name=grpo"]
     train("webshop", f"model.name={tiny_model}", f"out={tmp_path / 'run'}", *small)
     result = json.loads((tmp_path / "run/eval/test.json").read_text())
     assert result["n"] == 2
-    assert result["settings"]["env"] == {
-        "name": "webshop", "catalogue": "small", "goals": "synthetic", "goal_seed": 0, "split": "disjoint"
-    }  # fmt: skip
+    wanted = {"name": "webshop", "catalogue": "small", "goals": "synthetic", "goal_seed": 0, "split": "disjoint"}
+    assert wanted.items() <= result["settings"]["env"].items()
+    assert "[env.split=disjoint]" in capsys.readouterr().out
+
+
+def test_skill05s_split_thins_only_the_type_other():
+    goals = [SimpleNamespace(text="a shirt" if number % 10 == 0 else "a snack") for number in range(3000)]
+    split = split_as_skill05(goals, lambda texts: np.random.default_rng(0).normal(size=(len(texts), 8)))
+    counts = {name: Counter(goals[index].text for index in indices) for name, indices in split.items()}
+    assert counts == {"train": {"a shirt": 150, "a snack": 1000}, "test": {"a shirt": 150, "a snack": 100}}
+    assert max(split["test"]) < 1500 <= min(split["train"])
 
 
 def test_the_bank_covers_every_type(suite):

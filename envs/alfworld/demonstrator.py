@@ -20,10 +20,10 @@ WANDER = 0.3  # going to any place at all, whatever the situation
 FUMBLE = 0.15  # any listed command, drawn by verb
 SKIP_TREATMENT = 0.6  # heading for the target with an object that is not yet clean, hot or cool
 
-MISFIRE = 0.12  # chance of acting on a belief that may be false, such as taking what is not there
+MISFIRE = 0.1  # chance of acting on a belief that may be false, such as taking what is not there
 # Chances that a search tries the type of place where the object really is. In lessons, that teaches where things are
 # kept. In its own actions it must be rare, or a model learns that the object is always wherever it goes.
-TAUGHT_HUNCH, ACTED_HUNCH = 0.6, 0.15
+TAUGHT_HUNCH, ACTED_HUNCH = 0.5, 0.15
 
 
 class Demonstrator:
@@ -45,8 +45,23 @@ class Demonstrator:
             lessons[self.skills._replace(episode=plan(tracker.goal))] = good
         if rng.random() < 0.08:
             lessons[self.skills._replace(step=step_skill(advice))] = good
+        if not tracker.held and "you see a" in observation and tracker.at in tracker.seen:
+            lessons |= self._drills()
         action = self._misfire() if rng.random() < MISFIRE else self._blunder(0.4)
         return Move(action or self._carry_out(advice, ACTED_HUNCH), lessons)
+
+    def _drills(self) -> dict[Skills, str]:
+        """Skills that ask for one thing that is here, and one that is not. A task gives too few such cases to learn
+        to look before taking."""
+        tracker, rng, game = self.tracker, self.rng, self.room.game
+        offered = [command for command in tracker.commands if command.endswith(f" from {tracker.at}")]
+        takes = {command.split()[1]: command for command in offered}
+        elsewhere = sorted({type_of(thing) for trait, thing in game.traits if trait == "pickupable"} - set(takes))
+        wanted = [rng.choice(kinds) for kinds in (list(takes), elsewhere) if kinds]
+        return {
+            self.skills._replace(step=f"Find the {kind} and take it."): takes.get(kind) or self._carry_out(SEARCH, 0)
+            for kind in wanted
+        }
 
     def _blunder(self, carelessness: float) -> str:
         tracker, rng = self.tracker, self.rng
@@ -56,7 +71,8 @@ class Demonstrator:
         if draw < (WANDER + FUMBLE) * carelessness:
             return self._any(rng.choice(sorted({command.split()[0] for command in tracker.commands})))
         holds_it = type_of(tracker.held) == tracker.goal.object
-        if holds_it and tracker.goal.kind in APPLIANCES and rng.random() < SKIP_TREATMENT * carelessness:
+        skip = min(SKIP_TREATMENT * carelessness, 0.75)  # what is never tried cannot be reinforced
+        if holds_it and tracker.goal.kind in APPLIANCES and rng.random() < skip:
             return self._carry_out(tracker.deliver(), 0)
         return ""
 

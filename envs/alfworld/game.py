@@ -42,9 +42,10 @@ class Game:
         def pairs(predicate: str) -> list[tuple[str, str]]:
             return [(name[first], name[second]) for first, second in sorted(table[predicate])]
 
-        self.type = {name[thing]: _type(kind) for thing, kind in table["objecttype"] | table["receptacletype"]}
+        types = dict(table["objecttype"] | table["receptacletype"])
+        self.type = {shown: _type(types.get(raw, "")) for raw, shown in name.items()}  # a few objects have none
         # Lists are printed in the order of the raw identifiers, which puts "drawer 3" before "drawer 2".
-        self.rank = {shown: rank for rank, shown in enumerate(name.values()) if shown in self.type}
+        self.rank = {shown: rank for rank, shown in enumerate(name.values())}
         self.start = pairs("atlocation")[0][1]
         self.location = dict(pairs("receptacleatlocation"))
         self.receptacles_at = _grouped(pairs("receptacleatlocation"))

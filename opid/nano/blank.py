@@ -45,9 +45,9 @@ def demonstrated_text(config: Config) -> Iterator[str]:
 
 def build_tokenizer(texts: set[str]) -> PreTrainedTokenizerFast:
     normalizer = normalizers.Sequence([normalizers.Lowercase(), normalizers.Replace(Regex(FILLER), " ")])
-    # A place is one token, number and all, so that "have I been there?" is a matter of matching single tokens.
+    # A place is one token, and going there is another, so that "have I been there?" means "did I say this token?".
     places = "|".join(sorted({name for text in texts for name in re.findall(r"^go to (\w+) \d", text)}))
-    splitter = pre_tokenizers.Split(Regex(rf"go to\b|(?:{places}) \d+|\w+"), "removed", invert=True)
+    splitter = pre_tokenizers.Split(Regex(rf"(?:go to )?(?:{places}) \d+|\w+"), "removed", invert=True)
     words = {word for text in texts for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text))}
     backend = Tokenizer(models.WordLevel({word: id for id, word in enumerate(CONTROL + sorted(words))}, "<unk>"))
     backend.normalizer, backend.pre_tokenizer = normalizer, splitter
@@ -59,7 +59,7 @@ def build_tokenizer(texts: set[str]) -> PreTrainedTokenizerFast:
 
 def build_model(tokenizer: PreTrainedTokenizerFast) -> LlamaForCausalLM:
     torch.manual_seed(0)
-    return LlamaForCausalLM(
+    model = LlamaForCausalLM(
         LlamaConfig(
             vocab_size=len(tokenizer),
             hidden_size=128,
@@ -68,12 +68,20 @@ def build_model(tokenizer: PreTrainedTokenizerFast) -> LlamaForCausalLM:
             num_attention_heads=4,  # a head size of 32 is the least that vLLM takes
             num_key_value_heads=4,
             max_position_embeddings=4096,
+            rope_parameters={"rope_type": "default", "rope_theta": 1e6},  # leaves more of a head to match by content
             tie_word_embeddings=True,
             initializer_range=0.04,
             bos_token_id=tokenizer.bos_token_id,
             eos_token_id=tokenizer.eos_token_id,
         )
     )
+    # Heads that start out finding a like token and copying it learn to compare a task with an observation far sooner.
+    for layer in model.model.layers:
+        attention: Any = layer.self_attn
+        attention.k_proj.weight.data.lerp_(attention.q_proj.weight.data, 0.8).mul_(2)
+        attention.q_proj.weight.data.mul_(2)
+        attention.o_proj.weight.data.lerp_(attention.v_proj.weight.data.T, 0.8)
+    return model
 
 
 if __name__ == "__main__":

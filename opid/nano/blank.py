@@ -15,7 +15,7 @@ from opid.config_file import load_config
 from opid.suite import open_suite
 
 CONTROL = ["<unk>", "<start>", "<agent>", "<end>"]
-EXTRA_WORDS = "task skill skills 1 2 3 4 5 6 7 8 9"
+EXTRA_WORDS = "task skill skills now that have not searched yet 1 2 3 4 5 6 7 8 9"  # of the template and step skills
 # Words that tell a player nothing. Dropping them halves an episode. No command contains one.
 FILLER = (
     r"(?<=\d\. )(on )?the \w+ \d+"  # a receptacle named again in the next sentence
@@ -37,7 +37,7 @@ def demonstrated_text(config: Config) -> Iterator[str]:
             for _ in range(suite.max_turns):
                 observation, commands = suite.show(step)
                 move = player.act(observation, commands)
-                yield from (observation, *commands, *(text for view in move.lessons for text in view))
+                yield from (observation, *commands, *(view.episode for view in move.lessons))
                 if (step := env.step(move.action)).done:
                     break
         yield env.step("").observation  # what a command that makes no sense gets

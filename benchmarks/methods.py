@@ -1,6 +1,6 @@
 """Success on `household`'s held-out tasks before and after training with each method, on its defaults.
 
-python benchmarks/methods.py [NAME ...] [--steps 40] [--split dev] [--set key=value ...]
+python benchmarks/methods.py [NAME ...] [--steps 25] [--split test] [--set key=value ...]
 
 Each run is `python train.py demo method.name=NAME`, so `opid` keeps the demo's settings. Finished runs are only read,
 and an interrupted one resumes.
@@ -30,8 +30,8 @@ def results(run: Path, split: str, steps: int) -> list[tuple[dict, dict]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=METHODS, metavar="NAME")
-    parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--split", default="dev")
+    parser.add_argument("--steps", type=int, default=25)
+    parser.add_argument("--split", default="test")
     parser.add_argument("--out", type=Path, default=Path("runs/methods"))
     parser.add_argument(
         "--set", nargs="*", default=[], metavar="key=value", help="overrides; give them their own --out"

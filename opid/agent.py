@@ -28,6 +28,8 @@ class Agent:
         self.engine_class, self.engine_options = config.engine.resolve("engine")
         for package in self.engine_class.requires:
             require(package, f"engine.name={config.engine.name}")
+        if ranks.count() > 1:
+            ranks.join()  # which also makes this rank's GPU the current one
         self.policy: Any = None
         self.chat: Chat = TextChat()
         if self.engine_class.local:

@@ -1,5 +1,6 @@
 """A model and its optimiser on one device, and the checkpoint format that any number of ranks can read."""
 
+import functools
 import math
 from pathlib import Path
 from typing import Any
@@ -36,11 +37,13 @@ class Optimizer:
             self.inner.append(torch.optim.AdamW(others, weight_decay=decay, fused=True))
         if matrices := [weight for weight in weights if weight in for_muon]:
             self.inner.append(torch.optim.Muon(matrices, weight_decay=decay, adjust_lr_fn="match_rms_adamw"))
-        self.accelerator = Accelerator(mixed_precision="no")  # the scorer casts for itself
-        self.module = self.accelerator.prepare(self.scorer)
+        # The scorer casts for itself, and one rank needs no wrapper, whatever launched it.
+        self.accelerator = Accelerator(mixed_precision="no", cpu=ranks.device().type == "cpu")
+        self.module = self.accelerator.prepare_model(self.scorer, evaluation_mode=True)
 
     def backward(self, loss: Tensor, last: bool) -> None:
-        self.accelerator.backward(loss)
+        # The loss is already scaled. accelerate would divide it by any accumulation count in the user's own config.
+        self.accelerator.backward(loss * self.accelerator.gradient_accumulation_steps)
 
     def step(self, lr: float, finite: bool) -> float | None:
         """Apply the summed gradient and return its norm. If anything is not finite, only drop it."""
@@ -78,7 +81,7 @@ class Optimizer:
             for name, weight in self.trained.items():
                 if (value := self.read(weight, key)) is not None and ranks.rank() == 0:
                     tensors[name] = value.to("cpu", copy=True)
-            ranks.on_main(lambda key=key, tensors=tensors: _write(tensors, folder / f"{key}.safetensors"))  # type: ignore[misc]
+            ranks.on_main(functools.partial(_write, tensors, folder / f"{key}.safetensors"))
 
     def load(self, folder: Path, keys: tuple[str, ...] = STATE_KEYS) -> None:
         for key in keys:

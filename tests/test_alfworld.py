@@ -13,6 +13,7 @@ from opid.cli import main
 from opid_envs.alfworld.rules import SEARCH_SKILL, read_goal
 
 from .helpers import real_suite, refusal, vector_file
+from .test_search import loopback
 
 GAME = "json_2.1.1/train/pick_heat_then_place_in_recep-Egg-None-Shelf-1/trial_1/game.tw-pddl"
 GRAMMAR = (
@@ -148,6 +149,16 @@ def test_alfworld_data_is_honoured(root, tmp_path, monkeypatch):
 def test_a_bad_game_is_named(root, tmp_path, content, message):
     with pytest.raises(OpidError, match=f"trial_1.*{message}"):
         install(tmp_path, content).tasks("train")
+
+
+def test_the_games_are_downloaded_once(root, tmp_path, monkeypatch):
+    install(tmp_path)
+    monkeypatch.setenv("OPID_DATA", str(tmp_path / "downloaded"))
+    with loopback(lambda request: (200, (tmp_path / "games.zip").read_bytes())) as address:
+        monkeypatch.setattr("opid_envs.alfworld.suite.GAMES_URL", f"{address}/games.zip")
+        main(["data", "alfworld"])
+    main(["data", "alfworld"])
+    assert len(opid.load_suite("alfworld").tasks("train")) == 1
 
 
 def test_a_bad_import_leaves_the_data_as_it_was(root, tmp_path):

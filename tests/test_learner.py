@@ -71,6 +71,16 @@ def test_each_term_is_a_mean_over_its_own_tokens_even_where_passes_are_skipped()
     assert batch.old_logp.isnan().tolist() == batch.to_tokens(~(some | few)).tolist()
 
 
+def test_accelerates_own_accumulation_setting_does_not_scale_the_gradient(monkeypatch):
+    def norm():
+        work = Pass(ragged(), [Term("likelihood", 1.0, lambda now: -now.logp)])
+        return learner_for(minibatch=None).update([work], 1, 0)["grad_norm"]
+
+    expected = norm()
+    monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "4")
+    assert norm() == expected
+
+
 def test_old_log_probabilities_are_from_before_the_first_step():
     batch, learner = ragged(), learner_for(minibatch=3, lr=0.05)
     before = learner.scorer.score(batch.rows).logp

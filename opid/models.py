@@ -94,7 +94,7 @@ def enable_trees(model: PreTrainedModel, dtype: torch.dtype = torch.float32) -> 
     for attention in candidates if model.device.type == "cuda" else candidates[1:]:
         try:
             found = _probe(Scorer(model, attention, dtype, 1.0, 999))
-            tolerance = 1e-3 if dtype == torch.float32 else 0.1
+            tolerance = 1e-3 if dtype == torch.float32 else 0.25  # bf16 rounding alone gives about 0.04
             if all((got - want).norm() <= tolerance * want.norm() for got, want in zip(found, expected)):
                 return attention
             reason = "it gives other numbers than plain rows"

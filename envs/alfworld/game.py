@@ -42,7 +42,7 @@ class Game:
         def pairs(predicate: str) -> list[tuple[str, str]]:
             return [(name[first], name[second]) for first, second in sorted(table[predicate])]
 
-        types = dict(table["objecttype"] | table["receptacletype"])
+        types = {row[0]: row[1] for row in table["objecttype"] | table["receptacletype"]}
         self.type = {shown: _type(types.get(raw, "")) for raw, shown in name.items()}  # a few objects have none
         # Lists are printed in the order of the raw identifiers, which puts "drawer 3" before "drawer 2".
         self.rank = {shown: rank for rank, shown in enumerate(name.values())}

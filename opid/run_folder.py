@@ -11,7 +11,7 @@ import orjson
 
 from opid import ranks
 from opid.config import Config
-from opid.config_file import flatten, is_run, read_yaml, write_config
+from opid.config_file import flatten, is_run, load_config, write_config
 from opid.errors import OpidError
 from opid.files import staged, write_atomically
 
@@ -20,7 +20,17 @@ FORMAT = 1
 # What a resume may change: how long the run goes on, how it is watched, and how the work is cut up or served.
 _FREE_PREFIXES = ("eval.", "save.", "engine.", "zero.", "rollout.max_sampler_gap")
 _FREE_KEYS = {"out", "steps", "model.recompute", "optim.token_budget", "rollout.env_timeout", "rollout.max_faults"}
-_FREE_OPTIONS = {"base_url", "api_key_env", "concurrency", "timeout", "tries", "backoff", "cache", "min_analyzed"}
+_FREE_OPTIONS = {
+    "base_url",
+    "api_key_env",
+    "concurrency",
+    "timeout",
+    "tries",
+    "backoff",
+    "cache",
+    "urls",
+    "min_analyzed",
+}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -68,11 +78,12 @@ class RunFolder:
             if self.exported_step:
                 raise OpidError(f"{self.path} holds a trained model but no checkpoint to resume. Choose another out.")
             return
-        saved = dict(flatten(read_yaml((self.path / "config.yaml").read_bytes(), self.path / "config.yaml")))
+        # Loading the saved config fills in any key that a later release has added.
+        was, now = (dict(flatten(one.model_dump(mode="json"))) for one in (load_config(self.path), config))
         changed = [
-            f"  {key}: was {saved[key]}, is now {value}"
-            for key, value in flatten(config.model_dump(mode="json"))
-            if saved.get(key, value) != value  # a key that a later release added has no saved value
+            f"  {key}: was {was.get(key)}, is now {now.get(key)}"
+            for key in was | now
+            if was.get(key) != now.get(key)
             and not (key in _FREE_KEYS or key.startswith(_FREE_PREFIXES) or key.rpartition(".")[2] in _FREE_OPTIONS)
         ]
         if changed:

@@ -127,6 +127,7 @@ def test_a_resume_names_the_changed_keys_and_accepts_new_budgets(toy, tmp_path):
     train(*toy)
     message = refusal("train", *toy, "steps=3", "optim.lr=0.5", "method.step_weight=0")
     assert "optim.lr" in message and "method.step_weight" in message and "steps" not in message.split("\n", 1)[1]
+    assert "method.base.name: was None, is now gigpo" in refusal("train", *toy, "steps=3", "method.base=gigpo")
     train(tmp_path / "run", "steps=3", "optim.token_budget=50", "engine.max_batch=2")
     assert len(metrics(tmp_path / "run")) == 3
 

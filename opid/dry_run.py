@@ -1,13 +1,13 @@
 """`opid train --dry-run`: what a run would cost, from the model's config alone."""
 
 import contextlib
-from types import SimpleNamespace
-from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
 from opid.config import Config
+from opid.method import Method
+from opid.methods.teacher import TeacherMethod
 from opid.models import load_architecture
 from opid.records import Episode, Task
 from opid.scorer import LOGITS_PER_CHUNK
@@ -43,12 +43,12 @@ def memory_per_gpu(config: Config, gpus: int, reference: bool, critic: bool) -> 
     }
 
 
-def analyzer_calls(config: Config, method: Any) -> int:
+def analyzer_calls(config: Config, method: Method) -> int:
     """If every episode fails and every answer parses. An answer that does not parse is asked for once more."""
-    if not getattr(getattr(method, "source", None), "calls_a_model", False):
+    if not (isinstance(method, TeacherMethod) and method.source.calls_a_model):
         return 0
     failed = Episode(Task("", "", ""))
-    steps = sum(method.wants_skills(SimpleNamespace(step=step), failed) for step in range(1, config.steps + 1))
+    steps = sum(method.wants_skills(step, failed) for step in range(1, config.steps + 1))
     return steps * config.rollout.tasks * config.rollout.group
 
 

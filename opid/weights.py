@@ -99,7 +99,8 @@ def export(model: Any, folder: Path) -> None:
     own_names = {name.replace(".base_layer.", ".") for name, _ in model.named_parameters()}
     weights = {name: value.float().cpu() for name, value in plain_weights(model, True) if main and name in own_names}
     adapters = {name: _whole(weight, True).cpu() for name, weight in model.named_parameters() if ".lora_" in name}
-    buffers = {name: value for name, value in model.state_dict().items() if name in dict(model.named_buffers())}
+    saved = model.state_dict().keys()
+    buffers = {name: value for name, value in model.named_buffers() if name in saved}
 
     def write() -> None:
         model.save_pretrained(folder, state_dict=weights | buffers)

@@ -62,8 +62,8 @@ class AgentOPSD(TeacherMethod):
 
     options: Options
 
-    def wants_skills(self, it: Iteration, episode: Episode) -> bool:
-        return value_at(self.options.mix, it.step) > 0
+    def wants_skills(self, step: int, episode: Episode) -> bool:
+        return value_at(self.options.mix, step) > 0
 
     def priors(self, batch: Batch) -> Tensor:
         """[episodes]"""

@@ -27,11 +27,6 @@ class GRPOOptions(Section):
     base: Choice | None = None
     """A method whose outcome advantage replaces GRPO's, such as `gigpo` or `rloo`: its `name`, and its options."""
 
-    @field_validator("base", mode="before")
-    @classmethod
-    def _name_alone(cls, base: Any) -> Any:
-        return {"name": base} if isinstance(base, str) else base
-
     @field_validator("base")
     @classmethod
     def _only_an_advantage(cls, base: Choice | None) -> Choice | None:

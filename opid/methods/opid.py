@@ -16,22 +16,12 @@ from torch import Tensor
 
 from opid.batch import Batch, Scored, Term
 from opid.iteration import Iteration
-from opid.methods.teacher import TeacherMethod, TeacherOptions
+from opid.methods.teacher import Routing, TeacherMethod, TeacherOptions, route
 from opid.plugins import Choice
-from opid.records import Analysis, Episode, Skills
+from opid.records import Episode, Skills
 from opid.section import Schedule, value_at
 
-Routing = Literal["critical_first", "additive"]
 DistillMode = Literal["delta", "importance"]
-
-
-def route(analysis: Analysis | None, turn: int, routing: Routing, episodes_on: bool, steps_on: bool) -> tuple[str, str]:
-    """The episode skill and the step skill that a turn gets. Either may be empty."""
-    if analysis is None:
-        return "", ""
-    step_skill = analysis.step_skills.get(turn, "").strip() if steps_on else ""
-    wanted = episodes_on and (routing == "additive" or not step_skill)
-    return analysis.episode_skill if wanted else "", step_skill
 
 
 def shape_gap(gap: Tensor, routed: Tensor, normalize: bool, clip: float | None) -> Tensor:
@@ -76,9 +66,9 @@ class OPID(TeacherMethod):
 
     options: Options
 
-    def wants_skills(self, it: Iteration, episode: Episode) -> bool:
+    def wants_skills(self, step: int, episode: Episode) -> bool:
         options = self.options
-        active = value_at(options.schedule, it.step) * (options.episode_weight + options.step_weight) > 0
+        active = value_at(options.schedule, step) * (options.episode_weight + options.step_weight) > 0
         return active and not (options.failed_only and episode.success)
 
     def terms(self, it: Iteration, batch: Batch) -> list[Term]:
@@ -111,7 +101,7 @@ class OPID(TeacherMethod):
         """Per turn, the view with its episode skill and the view with its step skill. The two never share a prompt."""
         options, views = self.options, list[Any]()
         for episode, turn in batch.places:
-            analysis = self.source.recall(episode) if self.wants_skills(it, episode) else None
+            analysis = self.analysis(it, episode)
             whole, step = route(analysis, turn, options.routing, options.episode_weight > 0, options.step_weight > 0)
             views.append((self.source.view(episode, whole, ""), self.source.view(episode, "", step)))
         return [[view[level] for view in views] for level in (0, 1)]

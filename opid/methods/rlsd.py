@@ -27,8 +27,8 @@ class RLSD(TeacherMethod):
         band: Fraction = 0.2
         """The multiplier stays within 1 plus or minus this."""
 
-    def wants_skills(self, it: Iteration, episode: Episode) -> bool:
-        return value_at(self.options.mix, it.step) > 0
+    def wants_skills(self, step: int, episode: Episode) -> bool:
+        return value_at(self.options.mix, step) > 0
 
     def advantage(self, it: Iteration, batch: Batch) -> Tensor:
         outcome, mix = self.outcome_advantage(batch), value_at(self.options.mix, it.step)

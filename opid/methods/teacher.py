@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, field_validator
 from torch import Tensor
@@ -13,12 +13,24 @@ from opid.errors import OpidError
 from opid.iteration import Iteration
 from opid.methods.grpo import GRPO, GRPOOptions
 from opid.plugins import Choice
-from opid.records import Episode, Group, Skills, Task
+from opid.records import Analysis, Episode, Group, Skills, Task
 from opid.section import Schedule, Section, value_at
 from opid.skills.source import SkillSource
 from opid.suite import Suite
 
 PATIENCE = 3  # iterations in a row with too few analyses
+
+
+Routing = Literal["critical_first", "additive"]
+
+
+def route(analysis: Analysis | None, turn: int, routing: Routing, episodes_on: bool, steps_on: bool) -> tuple[str, str]:
+    """The episode skill and the step skill that a turn gets. Either may be empty."""
+    if analysis is None:
+        return "", ""
+    step_skill = analysis.step_skills.get(turn, "").strip() if steps_on else ""
+    wanted = episodes_on and (routing == "additive" or not step_skill)
+    return analysis.episode_skill if wanted else "", step_skill
 
 
 def _at_most_one(mix: Schedule) -> Schedule:
@@ -67,13 +79,13 @@ class TeacherMethod(GRPO):
     async def check(self) -> None:
         await self.source.check()
 
-    def wants_skills(self, it: Iteration, episode: Episode) -> bool:
+    def wants_skills(self, step: int, episode: Episode) -> bool:
         """False where a skill could not change the update, so that none is paid for."""
         return True
 
     async def annotate(self, it: Iteration, episode: Episode) -> None:
         self.last_episode_ended = time.perf_counter()
-        if not self.wants_skills(it, episode):
+        if not self.wants_skills(it.step, episode):
             return
         if not self.source.hindsight:  # kept apart from `analysis`, which a replay reuses and a bank is built from
             known = self.source.recall(episode)
@@ -100,11 +112,12 @@ class TeacherMethod(GRPO):
         self.record_gap(it, batch, gap, scored)
         return gap, scored
 
+    def analysis(self, it: Iteration, episode: Episode) -> Analysis | None:
+        return self.source.recall(episode) if self.wants_skills(it.step, episode) else None
+
     def _view(self, it: Iteration, episode: Episode, turn: int) -> Skills | None:
-        if not self.wants_skills(it, episode) or not (analysis := self.source.recall(episode)):
-            return None
-        step_skill = analysis.step_skills.get(turn, "").strip()
-        return self.source.view(episode, "" if step_skill else analysis.episode_skill, step_skill)
+        skills = route(self.analysis(it, episode), turn, "critical_first", episodes_on=True, steps_on=True)
+        return self.source.view(episode, *skills) if any(skills) else None
 
     def record_gap(self, it: Iteration, batch: Batch, gap: Tensor, scored: Tensor) -> None:
         batch.note("gap", gap, per_token=True)
@@ -146,8 +159,8 @@ class Distillation(TeacherMethod):
         """The loss of each token."""
         raise NotImplementedError
 
-    def wants_skills(self, it: Iteration, episode: Episode) -> bool:
-        return value_at(self.options.weight, it.step) > 0
+    def wants_skills(self, step: int, episode: Episode) -> bool:
+        return value_at(self.options.weight, step) > 0
 
     def terms(self, it: Iteration, batch: Batch) -> list[Term]:
         return [*super().terms(it, batch), self.distill_term(it, batch)]

@@ -18,6 +18,7 @@ class SkillSource:
     Options: type[Section] = Section  # declare your own as a nested class
 
     hindsight = True  # false if the skills are known beforehand: then override `recall`, and `analyze` is never called
+    calls_a_model = False  # so that a dry run counts its calls
     last_failure = "no analysis was returned"
 
     def __init__(self, options: Any, config: Config, suite: Suite) -> None:

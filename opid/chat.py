@@ -54,9 +54,8 @@ class Chat:
         self._plain.encode_special_tokens = True
         self._plain.no_truncation()
         self._plain.no_padding()
-        self.encode: Callable[[str], Tokens] = functools.lru_cache(maxsize=4096)(
-            self._encode
-        )  # a group's episodes repeat each other
+        # A group's episodes repeat each other.
+        self.encode: Callable[[str], Tokens] = functools.lru_cache(maxsize=4096)(self._encode)
         # Messages differ but their lines recur, so each line is tokenised once, where that gives the same ids.
         self._line = functools.lru_cache(maxsize=65536)(lambda line: self._encode(f"{line}\n").tobytes())
         self._last_line = functools.lru_cache(maxsize=4096)(lambda line: self._encode(line).tobytes())

@@ -2,10 +2,8 @@
 
 import argparse
 import asyncio
-import atexit
 import contextlib
 import errno
-import gc
 import os
 import signal
 import sys
@@ -17,6 +15,7 @@ from opid.config import Config
 from opid.config_file import is_run, load_config, read_overrides, resolve_config, typed_keys, write_config
 from opid.driver import Driver
 from opid.errors import OpidError
+from opid.heap import collect_rarely
 from opid.ignored import ignored_settings
 from opid.plugins import BUILT_IN, Choice, find
 from opid.results import describe
@@ -158,9 +157,7 @@ def parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> None:
     if argv is None:  # the process is ours
         argv = sys.argv[1:]
-        # Walking the objects of torch and transformers again and again is 40% of starting up and of exiting.
-        gc.set_threshold(100_000)
-        atexit.register(gc.freeze)
+        collect_rarely()
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     if list(argv[:1]) == ["evaluate"] and "--table" in argv:
         argv = ["table", *(argument for argument in argv[1:] if argument != "--table")]

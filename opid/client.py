@@ -22,6 +22,7 @@ from opid.section import Section, UserPath
 Count = Callable[[str, float], None]
 DEFAULT_URL = "https://api.openai.com/v1"
 MAX_PAUSE = 120  # seconds, whatever Retry-After asks for
+RETRIED = {408: "server_errors", 429: "rate_limited"}
 
 
 class EndpointOptions(Section):
@@ -61,6 +62,20 @@ class NoReply(Exception):
     def __init__(self, message: str, kind: str = "", retry: bool = True, pause: float | None = None) -> None:
         super().__init__(message)
         self.kind, self.retry, self.pause = kind, retry, pause
+
+
+def object_schema(fields: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "object", "properties": fields, "additionalProperties": False}
+
+
+def text_schema(limit: int) -> dict[str, Any]:
+    return {"type": "string", "minLength": 1, "maxLength": limit}
+
+
+def enforcing(name: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """The setting that has a server reply with a JSON object of all these fields."""
+    schema = object_schema(fields) | {"required": list(fields)}
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": name, "schema": schema}}}
 
 
 class ChatClient:
@@ -164,9 +179,7 @@ class ChatClient:
             raise OpidError(f"{self.address} refused the key (HTTP {error.status_code}). Set {name}.") from None
         except openai.APIStatusError as error:
             status, wait = error.status_code, error.response.headers.get("retry-after", "")
-            kind = (
-                "rate_limited" if status == 429 else "server_errors" if status >= 500 or status == 408 else "rejected"
-            )
+            kind = "server_errors" if status >= 500 else RETRIED.get(status, "rejected")
             pause = float(wait) if wait.replace(".", "", 1).isdecimal() else None
             raise NoReply(self._redacted(error.message)[:300], kind, kind != "rejected", pause) from None
         except ValueError:

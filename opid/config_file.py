@@ -7,15 +7,16 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, TextIO
 
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
 
 from opid.config import Config
 from opid.errors import OpidError
 from opid.plugins import BUILT_IN
+from opid.reading import read_yaml
 from opid.section import suggest
 
 BUNDLED = Path(str(files("opid_configs")))
-MAX_BYTES, MAX_VALUES = 200_000, 100_000
+MAX_BYTES = 200_000
 _PLUG_INS = ("env", "method", "engine", "skills", "base")
 
 Rule = tuple[dict[str, list[str]], dict[str, Any]]  # the names that it applies to, by key, and what it sets
@@ -74,26 +75,6 @@ def is_run(path: Path) -> bool:
 
 def write_config(config: Config, target: Path | TextIO) -> None:
     YAML().dump(config.model_dump(mode="json"), target)
-
-
-def read_yaml(content: bytes | str, origin: object) -> Any:
-    try:
-        parts = [values := YAML(typ="safe", pure=True).load(content)]
-    except YAMLError as error:
-        # The parser's own message quotes the line, which might hold a key.
-        mark = getattr(error, "problem_mark", None)
-        problem = str(getattr(error, "problem", None) or "this is not UTF-8 text, or holds a control character")
-        problem = problem.partition(" with value")[0]
-        raise OpidError(f"{origin}{f', line {mark.line + 1}' if mark else ''}: {problem}") from None
-    except RecursionError:
-        raise OpidError(f"{origin} is nested too deeply") from None
-    except (ValueError, TypeError):  # such as the date 2027-13-45
-        raise OpidError(f"{origin} holds a value that YAML cannot read. Put it in quotes.") from None
-    for part in parts:  # a few aliases can stand for billions of values, or for themselves
-        parts += part.values() if isinstance(part, dict) else part if isinstance(part, list | tuple) else ()
-        if len(parts) > MAX_VALUES:
-            raise OpidError(f"{origin} holds over {MAX_VALUES:,} values, counting what its aliases stand for")
-    return values
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,12 +1,19 @@
 """The data root, and the plumbing behind `opid data`."""
 
+import bz2
+import gzip
 import lzma
 import os
 import tarfile
 import zipfile
+import zlib
 from pathlib import Path
+from typing import Any
 
 from opid.errors import OpidError
+
+DECOMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
+DAMAGED = (OSError, EOFError, lzma.LZMAError, zlib.error)  # what they raise on a file that is cut short or misnamed
 
 
 def data_root() -> Path:
@@ -37,5 +44,5 @@ def unpack(archive: Path, folder: Path) -> None:
         else:
             with tarfile.open(archive) as tarred:
                 tarred.extractall(folder, filter="data")
-    except (tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, EOFError) as error:
+    except (tarfile.TarError, zipfile.BadZipFile, *DAMAGED) as error:
         raise OpidError(f"cannot unpack {archive}, which should be a whole zip or tar archive: {error}") from None

@@ -18,6 +18,10 @@ class Driver:
     async def train(self) -> str:
         raise NotImplementedError
 
+    def describe_cost(self, gpus: int) -> str:
+        """For `--dry-run`."""
+        return f"# The config is valid. There is no estimate of what {self.config.method.name} costs."
+
     async def evaluate(self, trained: Path | None) -> str:
         """`trained` is a run folder, or None if the command was given a config."""
         raise NotImplementedError

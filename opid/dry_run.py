@@ -12,8 +12,6 @@ from opid.method import Method
 from opid.methods.teacher import TeacherMethod
 from opid.models import load_architecture
 from opid.records import Episode, Task
-from opid.retroformer.driver import Retroformer
-from opid.retroformer.options import reflector_config
 from opid.scorer import LOGITS_PER_CHUNK
 from opid.suite import open_suite
 from opid.weights import add_lora
@@ -69,11 +67,8 @@ def describe_memory(config: Config, gpus: int, reference: bool, critic: bool) ->
 
 def describe_cost(config: Config, gpus: int) -> str:
     method_class, options = config.method.resolve("method")
-    if issubclass(method_class, Retroformer):  # PPO needs the most. Its reward model is counted as a critic.
-        memory = describe_memory(reflector_config(config), gpus, reference=True, critic=True)
-        return f"{memory}\n# Episodes to collect: at most {method_class(options, config).episodes():,}"
     if issubclass(method_class, Driver):
-        return f"# The config is valid. There is no estimate of what {config.method.name} costs."
+        return method_class(options, config).describe_cost(gpus)
     with contextlib.closing(open_suite(config.env)) as suite:
         method = method_class(options, config, suite)
         calls = analyzer_calls(config, method)

@@ -1,7 +1,6 @@
 """Plays every task of a split once. It needs a model and a config: no trainer and no analyzer."""
 
 import contextlib
-import hashlib
 import itertools
 import random
 from collections import defaultdict
@@ -18,6 +17,7 @@ from opid.config import Config
 from opid.config_file import is_run
 from opid.driver import Driver
 from opid.errors import OpidError
+from opid.files import set_aside
 from opid.records import Task
 from opid.results import Result, figures_of, summarize
 from opid.rollout import derive_seed
@@ -120,9 +120,8 @@ class Evaluator:
 
 def _save(path: Path, result: Result) -> None:
     """A result under other settings is moved aside, not overwritten."""
-    if path.exists() and orjson.loads(earlier := path.read_bytes()).get("settings") != result["settings"]:
-        (path.parent / "earlier").mkdir(exist_ok=True)
-        path.replace(path.parent / "earlier" / f"{path.stem}.{hashlib.sha256(earlier).hexdigest()[:8]}.json")
+    if path.exists() and orjson.loads(path.read_bytes()).get("settings") != result["settings"]:
+        set_aside(path)
     write_json(path, result)
 
 

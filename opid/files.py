@@ -1,6 +1,7 @@
 """Writes that neither a crash nor a power cut can leave half done."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 from collections.abc import Iterator
@@ -44,6 +45,12 @@ def write_atomically(path: Path, content: bytes, durable: bool = True) -> None:
         sync(*[path.parent] * durable)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def set_aside(path: Path) -> None:
+    """Move a file that is about to be replaced into `earlier/` beside it."""
+    (folder := path.parent / "earlier").mkdir(exist_ok=True)
+    path.replace(folder / f"{path.stem}.{hashlib.sha256(path.read_bytes()).hexdigest()[:8]}{path.suffix}")
 
 
 def sync(*paths: Path) -> None:

@@ -1,6 +1,8 @@
-"""Lets tensors on a CPU reuse freed memory. By default glibc unmaps it, and page faults add a third to a pass."""
+"""Settings of the allocator and the collector that save time."""
 
+import atexit
 import ctypes
+import gc
 import platform
 
 TRIM_THRESHOLD, MMAP_THRESHOLD, MMAP_MAX = -1, -3, -4  # from malloc.h
@@ -14,6 +16,13 @@ def set_allocator(option: int, value: int) -> None:
 
 
 def keep_freed_memory() -> None:
+    """For tensors on a CPU. By default glibc unmaps it, and page faults add a third to a pass."""
     set_allocator(TRIM_THRESHOLD, -1)
     set_allocator(MMAP_THRESHOLD, 32 << 20)  # the most that glibc takes before 2.35
     set_allocator(MMAP_THRESHOLD, LARGEST_KEPT)
+
+
+def collect_rarely() -> None:
+    """Walking the objects of torch and transformers again and again is 40% of starting up and of exiting."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)

@@ -100,7 +100,6 @@ class Iteration:
             for turns, index, teacher_logp in zip(teachers, indices[1:], teacher_logps):
                 gap = torch.zeros(len(batch.old_logp), dtype=torch.float64)
                 gap[index] = teacher_logp.double() - batch.old_logp[index]
-                results.append(
-                    (gap, torch.tensor([turn in turns for turn in range(len(batch.rows))], dtype=torch.bool))
-                )
+                scored = torch.tensor([turn in turns for turn in range(len(batch.rows))], dtype=torch.bool)
+                results.append((gap, scored))
             return results

@@ -98,9 +98,9 @@ def sampler_gap(passes: Sequence[Pass], limit: float) -> dict[str, float]:
     """How far the engine's log-probabilities are from the trainer's, on the tokens that both have scored."""
     batches = {id(work.batch): work.batch for work in passes if isinstance(work.batch, Batch)}.values()
     gap = torch.cat([torch.empty(0), *(batch.sampler_logp - batch.old_logp for batch in batches)]).abs()
-    if gap.isnan().all():
+    gap = gap[gap > 0]  # NaN where one of them has no number, and 0 where the trainer took the sampler's
+    if not len(gap):
         return {}
-    gap = gap[gap > 0] if (gap > 0).any() else torch.zeros(1)  # 0 is a number that the trainer took from the sampler
     if gap.mean() > limit:
         raise OpidError(
             f"the sampler's log-probabilities are {gap.mean():.2f} from the trainer's on average, so it is not "

@@ -8,6 +8,7 @@ from jinja2.sandbox import SandboxedEnvironment
 from opid.chat import Chat
 from opid.config import PromptConfig
 from opid.errors import OpidError
+from opid.reading import read_text
 from opid.records import Episode, Skills, Tokens
 from opid.suite import ReplyStyle, Suite
 
@@ -22,11 +23,9 @@ class Template:
         environment = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
         environment.globals = {"range": range}
         try:
-            self.template = environment.from_string(self.path.read_text(encoding="utf-8-sig"))
+            self.template = environment.from_string(read_text(self.path))
         except jinja2.TemplateSyntaxError as error:
             raise OpidError(f"{self.path}, line {error.lineno}: {error.message}") from None
-        except (OSError, UnicodeError) as error:
-            raise OpidError(f"cannot read the template {self.path}: {error}") from None
 
     def render(self, **slots: object) -> str:
         try:

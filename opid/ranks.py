@@ -27,9 +27,7 @@ def count() -> int:
 def device() -> "torch.device":
     import torch
 
-    return (
-        torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if torch.cuda.is_available() else torch.device("cpu")
-    )
+    return torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
 
 
 def join() -> None:
@@ -42,9 +40,8 @@ def join() -> None:
     if cuda := torch.cuda.is_available():
         torch.cuda.set_device(device())
     alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-    dist.init_process_group(
-        "nccl" if cuda else "gloo", **({} if "MASTER_ADDR" in os.environ and count() > 1 else alone)
-    )
+    launched = "MASTER_ADDR" in os.environ and count() > 1
+    dist.init_process_group("nccl" if cuda else "gloo", **({} if launched else alone))
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +67,11 @@ def _settings(config: Config) -> dict[str, Any]:
     return dict(flatten(config.model_dump(mode="json")))
 
 
+def refuse_changes(was: dict[str, Any], now: dict[str, Any], keys: Iterable[str], advice: str) -> None:
+    if changed := [key for key in keys if was.get(key) != now.get(key)]:
+        raise OpidError(advice + "".join(f"\n  {key}: was {was.get(key)}, is now {now.get(key)}" for key in changed))
+
+
 class RunFolder:
     free: tuple[str, ...] = ()  # prefixes of further keys that a resume may change
 
@@ -114,13 +119,8 @@ class RunFolder:
         if all(value == now.get(key) or is_free(key) for key, value in _settings(saved).items() if ":" in str(value)):
             saved.env.resolve("env"), saved.method.resolve("method")
         was = _settings(saved)
-        changed = [
-            f"  {key}: was {was.get(key)}, is now {now.get(key)}"
-            for key in was | now
-            if was.get(key) != now.get(key) and not (is_free(key) or key.startswith(self.free))
-        ]
-        if changed:
-            raise OpidError("\n".join([f"{self.path} was trained with other settings. Choose another out.", *changed]))
+        fixed = [key for key in was | now if not (is_free(key) or key.startswith(self.free))]
+        refuse_changes(was, now, fixed, f"{self.path} was trained with other settings. Choose another out.")
 
     @contextlib.contextmanager
     def open(self, config: Config) -> Iterator[None]:
@@ -166,9 +166,8 @@ class RunFolder:
         ranks.on_main(lambda: sync(self.metrics))  # a resume relies on the lines up to here
         with staged_by_main(self.path / "checkpoints" / f"{step:06d}") as folder:
             write(folder)
-            ranks.on_main(
-                lambda: write_json(folder / "state.json", {"step": step, "method": state, "metrics": metrics})
-            )
+            saved = {"step": step, "method": state, "metrics": metrics}
+            ranks.on_main(lambda: write_json(folder / "state.json", saved))
         ranks.on_main(lambda: self._prune(keep))
 
     def _prune(self, keep: int) -> None:

@@ -112,9 +112,8 @@ def main(argv: Sequence[str]) -> None:
     args = parser.parse_intermixed_args(argv)
     runs = plan(args.grid, args.out)
     if args.print:
-        return print(
-            "".join(f"{shlex.join([*args.launcher, *r.arguments])}\n" for r in runs if not r.finished()), end=""
-        )
+        commands = (shlex.join([*args.launcher, *run.arguments]) for run in runs if not run.finished())
+        return print(*(f"{command}\n" for command in commands), sep="", end="")
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         failed = train_all(runs, args.jobs, args.launcher)

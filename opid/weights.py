@@ -30,9 +30,8 @@ def add_lora(model: Any, config: LoraConfig, seed: int) -> None:
         peft.inject_adapter_in_model(settings, model).eval()
     except ValueError as error:
         raise OpidError(f"lora.targets: {error}") from None
-    if hasattr(model.get_output_embeddings(), "lora_A") or any(
-        not isinstance(layer.base_layer, nn.Linear | Conv1D) for layer in _adapted(model)
-    ):
+    all_linear = all(isinstance(layer.base_layer, nn.Linear | Conv1D) for layer in _adapted(model))
+    if not all_linear or hasattr(model.get_output_embeddings(), "lora_A"):
         raise OpidError("lora.targets can name only linear layers inside the blocks, not the embeddings or the head.")
 
 
@@ -98,9 +97,8 @@ def plain_weights(model: Any, master: bool = False) -> Iterator[tuple[str, Tenso
             layer = model.get_submodule(name.removesuffix(".base_layer.weight"))
             down, up = (_whole(half["default"].weight, master).float() for half in (layer.lora_A, layer.lora_B))
             change = layer.scaling["default"] * up @ down
-            value = (value + (change.T if layer.fan_in_fan_out else change)).to(
-                torch.float32 if master else value.dtype
-            )
+            merged = value + (change.T if layer.fan_in_fan_out else change)
+            value = merged.to(torch.float32 if master else value.dtype)
         yield name.replace(".base_layer.", "."), value
 
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import lzma
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,14 @@ def metrics(run, timings=False):
     lines = [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
     timed = ("time/", "analyzer/wait", "analyzer/seconds")
     return [{name: value for name, value in line.items() if timings or not name.startswith(timed)} for line in lines]
+
+
+def undocumented(run):
+    """The run's metrics that the manual never names. In a table of one family, it leaves out the family's name."""
+    manual = "".join(page.read_text() for page in Path("docs").rglob("*.md"))
+    names = {name for line in metrics(run, timings=True) for name in line if not name.startswith("loss/")}
+    short = {name: re.sub(r"^analyzer/|^(time|validation)(?=/)", "", name) for name in names}
+    return [name for name in names if f"`{name}`" not in manual and f"`{short[name]}`" not in manual]
 
 
 def weights(run):

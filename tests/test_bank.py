@@ -100,7 +100,7 @@ def test_keywords_are_whole_words_and_a_category_appears_once(tmp_path):
         ({"bank.json": '{\n"general_skills": [,]}'}, "bank.json, line 2: not valid JSON"),
         ({"bank.json": '{"task_specific_skills": {"a": [], "a": []}}'}, "bank.json: the key 'a' appears twice"),
         ({"bank.json": "{}".encode("utf-16")}, "bank.json is not UTF-8"),
-        ({"bank.json": [ONE]}, "bank.json: this should be an object"),
+        ({"bank.json": [ONE]}, "bank.json, top level: this should be an object"),
         ({"bank.json": {"skills": [ONE]}}, "bank.json holds no skills"),
         ({"bank.json": {"general_skills": [ONE, "text"]}}, "bank.json, general_skills[1]: this should be an object"),
         ({"bank.json": {"general_skills": [{"text": "x"}]}}, "general_skills[0]: a skill needs a title or a principle"),

@@ -107,7 +107,7 @@ def test_an_override_keeps_its_text():
         ("rollout.group=1", "rollout.group must be 2 or more"),
         ("rollout.split=trian", "Did you mean train?"),
         ("eval.splits=tset", "Did you mean test?"),
-        ("prompt.template=missing.jinja", "cannot read the template"),
+        ("prompt.template=missing.jinja", "missing.jinja: No such file"),
     ],
 )
 def test_a_bad_setting_is_named_before_a_model_loads(override, message, tmp_path):

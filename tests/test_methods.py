@@ -1,6 +1,8 @@
 """Every method through the command line, on the toy environment."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,7 +17,7 @@ from opid.methods.ppo import Critic
 from opid.methods.skill05 import topk_jsd
 from opid.records import Row, as_tokens
 
-from .helpers import RL_METHODS, iterate, metrics, refusal, train, trainer, weights
+from .helpers import RL_METHODS, iterate, metrics, refusal, train, trainer, undocumented, weights
 from .recorded import Recorded, method_for
 from .tiny import tiny_scorer
 
@@ -53,6 +55,7 @@ def test_a_resume_is_exact(toy, tmp_path, name):
     assert weights(tmp_path / "run").equal(weights(tmp_path / "whole"))
     assert not weights(tmp_path / "run").equal(halfway)
     assert metrics(tmp_path / "run") == metrics(tmp_path / "whole")
+    assert not undocumented(tmp_path / "run")
 
 
 @pytest.mark.parametrize("name", OFF)
@@ -244,3 +247,15 @@ def test_skill05_validates_with_specific_skills_alone(toy):
         iter(skill05.evaluation_views(config.method.resolve("method")[1], config, skill05.suite).values())
     )
     assert validation(skill05.suite.tasks("test")[1]) == Skills("Roll high.")
+
+
+def test_a_fork_trains_without_the_folders_that_it_may_delete(toy, tmp_path):
+    script = """
+import sys
+gone = ["spark", "retroformer", "tables", "sweep", "zero", "engines.vllm"]
+sys.modules.update(dict.fromkeys(f"opid.{name}" for name in gone))
+import opid.dry_run, opid.skills.command
+opid.cli.main(["train", *sys.argv[1:], "steps=1", "eval.after=true"])
+"""
+    subprocess.run([sys.executable, "-c", script, *toy], check=True)
+    assert metrics(tmp_path / "run")[0]["grad_norm"] > 0 and (tmp_path / "run/report.html").exists()

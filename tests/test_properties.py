@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opid import OpidError, Suite
-from opid.config_file import load_config, read_yaml
+from opid.config_file import load_config
 from opid.plugins import find
+from opid.reading import read_yaml
 from opid.skills.analysis import parse_analysis
 from opid.skills.bank import load_bank, split_front_matter
 from opid.spark.text import MEMO_SECTIONS, section

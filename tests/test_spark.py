@@ -11,7 +11,7 @@ import pytest
 
 from opid import Episode, Section, Step, Suite, Task, Turn
 from opid.cli import main
-from opid.config_file import read_yaml
+from opid.reading import read_yaml
 from opid.section import Names
 from opid.skills.bank import load_bank, split_front_matter
 from opid.spark.evidence import attempt_of, blocks, key_commands
@@ -219,6 +219,7 @@ def test_mistakes_show_before_anything_is_written(spark, tmp_path):
     ("reply", "name", "description"),
     [
         (f"<think>```</think>\n```markdown\n{SKILL}```", "open-doors", "Opens doors."),
+        (f"The prompt opened my reasoning.\n</think>\n\n{SKILL}", "open-doors", "Opens doors."),
         (SKILL.replace("\n", "\r\n"), "open-doors", "Opens doors."),
         (BODY, "the-type", "Given: it"),
         (f"---\ntitle: a: b\n---\n{BODY}", "the-type", "Given: it"),
@@ -231,7 +232,13 @@ def test_a_skill_always_gets_a_valid_name_and_description(reply, name, descripti
     assert read_yaml(head, "") == {"name": name, "description": description} and body == BODY
 
 
+def test_a_closing_tag_inside_a_skill_is_text():
+    skill = SKILL.replace("Say sesame.", "Write </think>, then say sesame.")
+    assert parse_skill(skill, "", "") == skill
+
+
 def test_a_memo_is_read_through_its_wrapping():
+    assert parse_memo(f"A draft:\n{memo('Wait.')}\n</think>\n{memo()}", 2) == parse_memo(memo(), 2)
     assert parse_memo(f"```md\n## Memo (9)\n{memo()}\n```", 2) == f"## Exploration Memo (2 failed attempts)\n\n{memo()}"
     with pytest.raises(ValueError, match="once each"):
         parse_memo(f"{memo()}\n{memo()}", 2)
@@ -328,6 +335,17 @@ def test_transfer_keeps_students_arms_and_held_out_tasks_apart(spark, tmp_path, 
     assert held_out == [("new0", "a"), ("new1", "b"), ("new2", "a")]
     assert json.loads((tmp_path / "run/eval/transfer/test.generated.keen.json").read_bytes())["success"] == 2 / 3
     assert "Held out, test: the 3 of 3 tasks" in capsys.readouterr().out
+
+
+def test_a_library_that_was_edited_loses_nothing_to_more_exploration(spark, tmp_path):
+    settings, library = ["env.ids=a,b,c", "method.task_ids=a"], tmp_path / "run/library"
+    main(spark(Script(passes_at(1)), *settings))
+    for path in library.glob("*/SKILL.md"):
+        path.write_text("My own words.")
+    main(spark(Script(passes_at(1)), *settings, "method.task_ids=a,c"))
+    assert [path.read_text() for path in library.glob("*/earlier/*")] == ["My own words."] * 2
+    bank = load_bank(library)
+    assert [skill.text for skill in (*bank.general, *bank.specific["even"])] == [BODY] * 2
 
 
 @pytest.mark.parametrize("method", ["agentopsd", "skill05"])

@@ -9,6 +9,7 @@ import pytest
 from opid.cli import main
 from opid.data import data_root
 from opid.skills.bank import load_bank
+from opid.skills.grounding import psi
 from opid.spark import text
 from opid.spark.options import ProxyOptions
 from opid.spark.proxy import proxy_history
@@ -61,7 +62,7 @@ def test_text_measures(case):
     a, b = case["a"], case["b"]
     assert text.tokens(a) == case["tokens_a"]
     expected = [case["jaccard"], case["coverage_source_a_target_b"], case["psi"]]
-    assert [text.jaccard(a, b), text.coverage(a, b), text.psi(a, b)] == near(expected)
+    assert [text.jaccard(a, b), text.coverage(a, b), psi(a, b)] == near(expected)
 
 
 @cases("memo_sections")

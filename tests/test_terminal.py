@@ -121,7 +121,8 @@ def test_files_and_background_jobs_last_and_a_command_cannot_end_the_shell(start
 )
 def test_a_broken_limit_fails_the_attempt_and_leaves_no_process(command, options, reason, start):
     env, word = start(**options), uuid.uuid4().hex
-    env.sandbox.execute(f"echo 42 > answer; setsid bash -c 'sleep 100; : {word}' &", 60)
+    job = f"setsid bash -c 'echo 42 > answer; sleep 100; : {word}' &"
+    env.sandbox.execute(f"{job} until [ -s answer ]; do sleep 0.01; done", 60)  # or `running` may catch it mid-exec
     assert running(word)
     step = env.step(command)
     assert step.done and not step.success and step.observation.startswith("✗ command - ") and reason in step.observation

@@ -9,7 +9,7 @@ import opid
 from opid.cli import main
 from opid_envs.terminal.blueprint import Blueprint, Request, render, rule_issues
 from opid_envs.terminal.bubblewrap import why_not_bubblewrap
-from opid_envs.terminal.folder import TaskFolder, validated
+from opid_envs.terminal.folder import TaskFolder
 
 from .endpoint import endpoint
 from .helpers import refusal, vector_file
@@ -123,7 +123,7 @@ def test_no_sandbox_or_a_bad_request_costs_no_reply(tmp_path, monkeypatch):
         assert "only in a sandbox" in refusal(*arguments)
         assert "Did you mean repairs" in refusal(*arguments, "repair=1")
         arguments[2] = tmp_path / "request.json"
-        for text, message in (("Write a task", "should be UTF-8 JSON"), ('{"promt": "x"}', "prompt: Field required")):
+        for text, message in (("Write a task", "not valid JSON"), ('{"promt": "x"}', "prompt: Field required")):
             arguments[2].write_text(text)
             assert message in refusal(*arguments)
     assert not requests
@@ -142,7 +142,7 @@ def test_no_sandbox_or_a_bad_request_costs_no_reply(tmp_path, monkeypatch):
 )
 def test_a_model_cannot_leave_its_folder_or_add_to_the_dockerfile(changes):
     with pytest.raises(ValueError, match="should match pattern"):
-        validated(Blueprint, GOOD | changes)
+        Blueprint.model_validate(GOOD | changes)
 
 
 def test_a_task_with_packages_is_rendered_for_a_container(tmp_path):

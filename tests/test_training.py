@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from opid.episodes import episodes_path, load_groups
 
-from .helpers import iterate, metrics, refusal, train, trainer, weights
+from .helpers import iterate, metrics, refusal, train, trainer, undocumented, weights
 
 
 @pytest.mark.parametrize("settings", [[], ["prompt.layout=paper", "prompt.history=1", "optim.name=muon"]], ids=str)
@@ -57,7 +57,7 @@ def test_a_run_folder_holds_what_the_manual_says(toy, tmp_path, capsys):
     assert {"step", "success", "loss", "time/rollout", "time/teacher", "time/reference", "time/update"} <= set(first)
     assert "validation/success" not in first
     assert second["validation/success"] == json.loads((run / "eval/test.json").read_text())["success"]
-    assert first["sampler/max_gap"] < 1e-4
+    assert first["sampler/max_gap"] < 1e-4 and not undocumented(run)
     board = EventAccumulator(str(run / "tensorboard")).Reload()
     assert [event.value for event in board.Scalars("loss")] == pytest.approx([first["loss"], second["loss"]])
     assert AutoModelForCausalLM.from_pretrained(run / "model").config.model_type == "llama"

@@ -192,7 +192,7 @@ def test_files_as_people_keep_them_load_the_same(form, suite, source, monkeypatc
         ("items_shuffle", "\n]", "", "expected , or ]"),
         ("items_shuffle", "[\n {", "<html>", "line 1: expected ["),
         ("items_ins_v2", '"Find me a boot no1."', "", "line {line} column"),
-        ("items_human_ins", '"Find me a boot no1."', "[]", "B000000039.0.instruction"),
+        ("items_human_ins", '"Find me a boot no1."', "[]", "B000000039[0].instruction"),
     ],
 )
 def test_a_broken_file_is_named_and_the_last_import_stays(name, old, new, message, suite, source, monkeypatch):

@@ -5,7 +5,6 @@ The scorer's share of the CPU's speed, and our Python in an OPID iteration whose
 
 import asyncio
 import contextlib
-import gc
 import io
 import random
 import resource
@@ -21,6 +20,7 @@ import opid
 from opid.agent import Agent
 from opid.batch import Batch
 from opid.engines import Completion, Engine
+from opid.heap import collect_rarely
 from opid.loop import Trainer
 from opid.metrics import MetricsLog
 from opid.models import load_tokenizer
@@ -49,7 +49,7 @@ class Instant(Engine):
 
 def overhead(layout, episodes, turns):
     """One process does all of it, which is more than any rank of several does."""
-    gc.set_threshold(100_000)  # as the `opid` command does
+    collect_rarely()  # as the `opid` command does
     packed = 0
 
     def forward(self, tree, **_):

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import multiprocessing
 import resource
 import tempfile
@@ -38,7 +37,7 @@ def alone(function, *arguments):
 
 class Measurement:
     def __init__(self, workload, layout, *overrides):
-        gc.set_threshold(100_000)  # every side gets the `opid` command's settings of the collector and the allocator
+        heap.collect_rarely()  # every side gets the `opid` command's settings of the collector and the allocator
         heap.keep_freed_memory()
         self.folder = tempfile.TemporaryDirectory()
         self.config = workload.config(layout, self.folder.name, *overrides)

@@ -64,9 +64,8 @@ class HotpotEnv:
     def search(self, title: str) -> str:
         if (page := self.wiki.page(title)) is None:
             similar = "; ".join(self.wiki.similar(title))
-            return f"No page has the title [{title}]. " + (
-                f"Similar titles: {similar}" if similar else "None is close."
-            )
+            hint = f"Similar titles: {similar}" if similar else "None is close."
+            return f"No page has the title [{title}]. {hint}"
         self.page, self.cursor = page, 0
         return "".join(page[:OPENING]).strip()  # sentences carry their own leading space
 

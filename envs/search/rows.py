@@ -1,14 +1,10 @@
 """Reads tables as people keep them."""
 
-import bz2
 import contextlib
-import gzip
 import itertools
-import lzma
 import tarfile
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,11 +12,10 @@ from typing import Any
 import orjson
 
 from opid import OpidError
-from opid.data import data_root, unpack
+from opid.data import DAMAGED, DECOMPRESSORS, data_root, unpack
 from opid.extras import require
 
 Row = dict[str, Any]
-_OPENERS: dict[str, Any] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
 
 
 @contextlib.contextmanager
@@ -49,7 +44,7 @@ def tables(sources: Iterable[Path]) -> Iterator[list[Path]]:
 def _readable(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, ValueError, lzma.LZMAError, zlib.error) as error:
+    except (ValueError, *DAMAGED) as error:
         raise OpidError(f"cannot read {path}, which may be cut short or misnamed: {error}") from None
 
 
@@ -71,7 +66,7 @@ def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _json_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    with _OPENERS.get(path.suffix, open)(path, "rb") as file:
+    with DECOMPRESSORS.get(path.suffix, open)(path, "rb") as file:
         for count, (number, line) in enumerate(pair for pair in enumerate(file, 1) if pair[1].strip()):
             if count == 0 and line.lstrip(b"\xef\xbb\xbf \t").startswith(b"["):  # one array holds every row
                 yield from _numbered(path, _parse(line + file.read(), path, number))

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from opid import OpidError
 from opid.config_file import read_overrides
+from opid.reading import explain
 
 from .options import MAX_TOP_K, SearchOptions
 from .retriever import Retriever, open_retriever
@@ -50,8 +51,7 @@ class Handler(BaseHTTPRequestHandler):
         try:
             asked = Query.model_validate_json(body)
         except ValidationError as error:
-            problem = error.errors()[0]
-            return 422, f"{'.'.join(map(str, problem['loc'])) or 'the body'}: {problem['msg']}"
+            return 422, explain(error)
         if (asked.query is None) == (asked.queries is None):
             return 422, "give either `query` or `queries`"
         queries, k = [asked.query or ""] if asked.queries is None else asked.queries, asked.topk or self.server.top_k

@@ -40,11 +40,9 @@ def why_not_bubblewrap(folder: TaskFolder) -> str:
     if not folder.has_dockerfile or folder.inside("environment/.dockerignore").exists():
         return "it has a .dockerignore, or no Dockerfile"
     script = re.sub(r"(?m)^\s*#.*", "", folder.test_script)
-    return (
-        "its verifier uses pytest, or installs something"
-        if re.search(r"\bpytest\s|" + _INSTALLS.pattern, script)
-        else ""
-    )
+    if re.search(r"\bpytest\s", script) or _INSTALLS.search(script):
+        return "its verifier uses pytest, or installs something"
+    return ""
 
 
 def _script(word: str, rest: str) -> str:

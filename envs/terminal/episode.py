@@ -85,9 +85,8 @@ class TerminalEnv:
         try:
             self.sandbox.upload(self.sandbox.folder.pack("solution"), "/solution")
             self.sandbox.enter(self.manifest.solution)
-            self.log = self.sandbox.execute("bash /solution/solve.sh", self.manifest.agent.timeout_sec or 600)[1][
-                -2000:
-            ]
+            _, output = self.sandbox.execute("bash /solution/solve.sh", self.manifest.agent.timeout_sec or 600)
+            self.log = output[-2000:]
         except Stopped as error:
             return self._failure("oracle", error)
         return self.finish()

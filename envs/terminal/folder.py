@@ -5,13 +5,13 @@ import re
 import tarfile
 import tomllib
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
-from pydantic import BaseModel, ByteSize, PositiveFloat, PositiveInt, ValidationError, field_validator
+from pydantic import BaseModel, ByteSize, PositiveFloat, PositiveInt, field_validator
 
 from opid import OpidError, Task
+from opid.reading import read_text, validated
 
-Model = TypeVar("Model", bound=BaseModel)
 MB = 2**20
 _CANARY = re.compile(r"\A(\s*(<!--|#).*canary.*\n)+", re.IGNORECASE)  # marks benchmark data, and is not for the agent
 
@@ -51,21 +51,12 @@ class Manifest(BaseModel):
         raise ValueError("tasks of several steps are not supported")
 
 
-def validated(model: type[Model], values: Any) -> Model:
-    """Raises a ValueError that names each bad field."""
-    try:
-        return model.model_validate(values)
-    except ValidationError as error:
-        problems = (f"{'.'.join(map(str, one['loc'])) or 'the whole'}: {one['msg']}" for one in error.errors())
-        raise ValueError("; ".join(problems)) from None
-
-
 class TaskFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
         try:
-            self.manifest = validated(Manifest, tomllib.loads(self.read("task.toml")))
-        except ValueError as error:
+            self.manifest = validated(Manifest, tomllib.loads(self.read("task.toml")), path / "task.toml")
+        except tomllib.TOMLDecodeError as error:
             raise OpidError(f"{path / 'task.toml'}: {error}") from None
         if not (text := _CANARY.sub("", self.read("instruction.md")).strip()):
             raise OpidError(f"{path / 'instruction.md'} is empty. It should tell the agent what to do.")
@@ -88,10 +79,7 @@ class TaskFolder:
         return path
 
     def read(self, name: str | Path) -> str:
-        try:
-            return self.inside(name).read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise OpidError(f"cannot read {self.path / name}, which the task needs as UTF-8 text: {error}") from None
+        return read_text(self.inside(name))
 
     def pack(self, name: str) -> bytes:
         """A subfolder as a tar archive, with links as links. The task's own skills are left out."""

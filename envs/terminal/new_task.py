@@ -10,19 +10,20 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
 
 from opid import OpidError
 from opid.cli import run
 from opid.client import ChatClient, EndpointOptions, NoReply
 from opid.config_file import read_overrides
+from opid.reading import Model, explain, read_record
 from opid.run_folder import write_json
-from opid.skills.analysis import json_objects
+from opid.skills.analysis import json_objects, without_reasoning
 
 from .blueprint import Blueprint, Critique, Issue, Request, render, rule_issues, template
 from .bubblewrap import why_not_bubblewrap
 from .episode import TerminalEnv
-from .folder import Model, TaskFolder, validated
+from .folder import TaskFolder
 from .sandbox import BuildError, SandboxOptions, Stopped
 from .suite import find_runner, open_task, runner_for
 
@@ -72,13 +73,11 @@ class Author:
         messages = [template(model.__name__.lower()).render(**slots)]
         for _ in range(3):
             reply = await self.client.ask(messages, self.settings, lambda *_: None)
-            answer = reply.partition("</think>")[2] if reply.startswith("<think>") else reply
+            values = next((one for one in json_objects(without_reasoning(reply, key)) if key in one), None)
             try:
-                if (values := next((one for one in json_objects(answer) if key in one), None)) is None:
-                    raise ValueError(f"it holds no complete JSON object with `{key}`")
-                return validated(model, values)
-            except ValueError as error:
-                problem = str(error)
+                return model.model_validate(values)
+            except ValidationError as error:
+                problem = explain(error) if values else f"it holds no complete JSON object with `{key}`"
                 messages += (reply, f"That cannot be used: {problem}. Give the whole JSON object again.")
         raise OpidError(f"the model gave no valid {model.__name__.lower()} in 3 tries: {problem}. Try a stronger one.")
 
@@ -132,9 +131,6 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--out", metavar="FOLDER", type=Path, default="tasks", help="of task folders (default tasks)")
     args = parser.parse_intermixed_args(argv)
     options = Options.parse(read_overrides(args.overrides))
-    try:
-        request = validated(Request, json.loads(args.request.expanduser().read_text(encoding="utf-8-sig")))
-    except ValueError as error:
-        raise OpidError(f'{args.request} should be UTF-8 JSON such as {{"prompt": "..."}}: {error}') from None
+    request = read_record(Request, args.request.expanduser())
     folder = run(new_task(request, args.out.expanduser().resolve(), options))
     print(f"The task is in {folder}. Its oracle passes, and doing nothing fails.")

@@ -11,12 +11,12 @@ import orjson
 from tqdm import tqdm
 
 from opid import OpidError
-from opid.data import download, unpack
+from opid.data import DECOMPRESSORS, download, unpack
 from opid.files import staged
 
 from .catalogue import Catalogue, Product
 from .goals import Request
-from .listings import OPENERS, Mined, Written, read_listings, read_table
+from .listings import Mined, Written, read_listings, read_table
 
 DRIVE_URL = "https://drive.google.com/uc?id={}"
 DRIVE_IDS = {
@@ -60,7 +60,7 @@ def _find(source: Path, scratch: Path) -> dict[str, Path]:
         unpack(source, scratch)
         files = list(scratch.rglob("*.json*"))
     files.sort(key=lambda file: (len(file.parts), file), reverse=True)
-    return {file.name.partition(".json")[0]: file for file in files if file.suffix in OPENERS}
+    return {file.name.partition(".json")[0]: file for file in files if file.suffix in (".json", *DECOMPRESSORS)}
 
 
 def _convert(files: dict[str, Path], size: str, folder: Path) -> None:

@@ -1,11 +1,8 @@
 """Reads WebShop's published files. The product file is one JSON list of several gigabytes, so it is streamed."""
 
 import contextlib
-import gzip
 import json
-import lzma
 import re
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Annotated, Any, TypeVar
@@ -13,11 +10,12 @@ from typing import IO, Annotated, Any, TypeVar
 from pydantic import BaseModel, BeforeValidator, TypeAdapter, ValidationError
 
 from opid import OpidError
+from opid.data import DAMAGED, DECOMPRESSORS
+from opid.reading import explain
 
 from .catalogue import Product
 
 T = TypeVar("T")
-OPENERS: dict[str, Any] = {".json": open, ".xz": lzma.open, ".gz": gzip.open}
 CHUNK = 1 << 23  # characters read at once; no product comes near it
 _OPENING, _COMMA, _CLOSING = re.compile(r"\s*\[\s*"), re.compile(r"\s*,\s*"), re.compile(r"\s*\]\s*")
 
@@ -72,15 +70,10 @@ class Written(BaseModel):
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[IO[str]]:
     try:
-        with OPENERS[path.suffix](path, "rt", encoding="utf-8-sig") as file:
+        with DECOMPRESSORS.get(path.suffix, open)(path, "rt", encoding="utf-8-sig") as file:
             yield file
-    except (ValueError, EOFError, lzma.LZMAError, gzip.BadGzipFile, zlib.error) as error:
+    except (ValueError, *DAMAGED) as error:
         raise OpidError(f"cannot read {path}: {error}. Fix it or, if it was downloaded, delete it.") from None
-
-
-def _explain(error: ValidationError) -> str:
-    problem = error.errors()[0]
-    return f"{'.'.join(map(str, problem['loc'])) or 'top level'}: {problem['msg'].removeprefix('Value error, ')}"
 
 
 def read_table(path: Path | None, entry: type[T]) -> dict[str, T]:
@@ -91,7 +84,7 @@ def read_table(path: Path | None, entry: type[T]) -> dict[str, T]:
         try:
             return TypeAdapter(dict[str, entry]).validate_python(json.load(file))  # type: ignore[valid-type]
         except ValidationError as error:
-            raise ValueError(_explain(error)) from None
+            raise ValueError(explain(error)) from None
 
 
 def read_listings(path: Path) -> Iterator[Listing]:
@@ -105,7 +98,7 @@ def read_listings(path: Path) -> Iterator[Listing]:
             try:
                 yield Listing.model_validate(item)
             except ValidationError as error:
-                raise ValueError(f"line {line}, product {asin or 'without an asin'}, {_explain(error)}") from None
+                raise ValueError(f"line {line}, product {asin or 'without an asin'}, {explain(error)}") from None
             seen.add(asin)
         if not seen:
             raise ValueError("it lists no product")

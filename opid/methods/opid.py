@@ -79,9 +79,8 @@ class OPID(TeacherMethod):
             return shape_gap(gap, batch.to_tokens(routed), options.normalize_gap, options.gap_clip)
 
         outcome = batch.to_tokens(self.outcome_advantage(batch))
-        skill = options.episode_weight * shaped(episode_gap, has_episode) + options.step_weight * shaped(
-            step_gap, has_step
-        )
+        episode_term, step_term = shaped(episode_gap, has_episode), shaped(step_gap, has_step)
+        skill = options.episode_weight * episode_term + options.step_weight * step_term
         advantage = outcome + scale * skill
 
         gap, routed = torch.where(batch.to_tokens(has_step), step_gap, episode_gap), has_episode | has_step

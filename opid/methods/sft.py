@@ -80,6 +80,10 @@ class SFT(Method):
             return [failed]
         return [failed, await demonstrate(actor, task, rng, carelessness, self.wording.remember(notes[:1]))]
 
+    async def close(self) -> None:
+        for suite, _ in self.others:
+            suite.close()
+
     def passes(self, it: Iteration, groups: Sequence[Group]) -> list[Pass]:
         episodes = [episode for group in groups for episode in group.episodes if episode.trainable]
         batch = Rows([_rows(it.actor.prompter, self.wording, episode) for episode in episodes])
@@ -110,10 +114,8 @@ async def demonstrate(
                 move.action = move.lessons[player.skills]
             episode.turns.append(turn)
             prompter.fit(episode)
-            turn.action, turn.response = (
-                move.action,
-                prompter.chat.reply(suite.write_reply(move.action, prompter.style)),
-            )
+            turn.action = move.action
+            turn.response = prompter.chat.reply(suite.write_reply(move.action, prompter.style))
             turn.text = prompter.chat.decode(turn.response.tolist())
             turn.notes["lessons"] = [
                 [*view, suite.write_reply(action, prompter.style)] for view, action in move.lessons.items()

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from statistics import fmean
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, field_validator
@@ -16,8 +15,8 @@ from opid.methods.grpo import GRPO, GRPOOptions
 from opid.plugins import Choice
 from opid.records import Analysis, Episode, Group, Skills, Task
 from opid.section import Schedule, Section, value_at
+from opid.skills.grounding import grounding
 from opid.skills.source import SkillSource
-from opid.spark.text import psi
 from opid.suite import Suite
 
 PATIENCE = 3  # iterations in a row with too few analyses
@@ -33,17 +32,6 @@ def route(analysis: Analysis | None, turn: int, routing: Routing, episodes_on: b
     step_skill = analysis.step_skills.get(turn, "").strip() if steps_on else ""
     wanted = episodes_on and (routing == "additive" or not step_skill)
     return analysis.episode_skill if wanted else "", step_skill
-
-
-def grounding(episodes: Sequence[Episode]) -> dict[str, float]:
-    """SPARK's execution grounding: how near the words of hindsight skills are to their own episodes' commands."""
-    values: dict[str, list[float]] = {"skill/episode_grounding": [], "skill/step_grounding": []}
-    for episode in episodes:
-        if analysis := episode.analysis:
-            commands = "\n".join(dict.fromkeys(turn.action for turn in episode.turns))
-            for found, skill in zip(values.values(), (analysis.episode_skill, " ".join(analysis.step_skills.values()))):
-                found += [psi(commands, skill)] if skill else []
-    return {name: fmean(found) for name, found in values.items() if found}
 
 
 def _at_most_one(mix: Schedule) -> Schedule:

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 import orjson
 
-from opid.config_file import flatten, is_run, read_yaml
+from opid.config_file import flatten, is_run
 from opid.episodes import load_groups, saved_episodes
 from opid.errors import OpidError
 from opid.files import write_atomically
+from opid.reading import read_yaml
 from opid.records import Turn
 from opid.report.tokens import Speller
 from opid.run_folder import read_json

@@ -100,11 +100,14 @@ class Retroformer(Driver):
         ranks.on_main(lambda: write_json(path, {"records": [record._asdict() for record in records]}))
         ranks.on_main(lambda: write_json(folder.result, {"extent": extent}))
 
-    def episodes(self) -> int:
-        """The most that collection can cost: every trial fails."""
+    def describe_cost(self, gpus: int) -> str:
+        """The most: every trial fails, and PPO's reward model is as large as a critic."""
+        from opid.dry_run import describe_memory
+
+        memory = describe_memory(options.reflector_config(self.config), gpus, reference=True, critic=True)
         with contextlib.closing(open_suite(self.config.env)) as suite:
             tasks = min(self.options.collect.tasks, len(TaskSchedule(suite, self.config).tasks))
-        return tasks * (1 + 2 * self.options.collect.retries)
+        return f"{memory}\n# Episodes to collect: at most {tasks * (1 + 2 * self.options.collect.retries):,}"
 
     async def evaluate(self, trained: Path | None) -> str:
         with contextlib.closing(open_suite(self.config.env)) as suite:

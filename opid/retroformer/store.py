@@ -10,7 +10,7 @@ from opid.config_file import flatten
 from opid.errors import OpidError
 from opid.files import write_atomically
 from opid.retroformer.options import options_of, reflector_config
-from opid.run_folder import RunFolder, read_json, write_json
+from opid.run_folder import RunFolder, read_json, refuse_changes, write_json
 
 
 class Record(NamedTuple):
@@ -69,12 +69,9 @@ class StageFolder(RunFolder):
 
     def check_settings(self) -> None:
         if self.step or any(self.path.glob("episodes/*")):
-            was, now = read_json(self.pinned)["settings"], self.settings()
-            if changed := [
-                f"  {key}: was {was[key]}, is now {now.get(key)}" for key in was if was[key] != now.get(key)
-            ]:
-                advice = f"{self.path} was made with other settings. Choose another out, or delete that folder."
-                raise OpidError("\n".join([advice, *changed]))
+            was = read_json(self.pinned)["settings"]
+            advice = f"{self.path} was made with other settings. Choose another out, or delete that folder."
+            refuse_changes(was, self.settings(), was, advice)
 
     def begin(self, buffer: int | None = None) -> bool:
         """Whether the stage has finished already. `buffer` is a digest of what it trains on."""

@@ -14,13 +14,16 @@ _DECODER = json.JSONDecoder(strict=False)  # allows raw newlines in strings
 _PLACEHOLDER = re.compile(r"<[^<>]*>|\.\.\.")  # a reply may echo the request's sample before it answers
 
 
+def without_reasoning(reply: str, opening: str) -> str:
+    """Reasoning may hold drafts, and its first tag may have been in the prompt. But a `</think>` that the answer's
+    `opening` does not follow is only text."""
+    answer = reply.partition("</think>")[2]
+    return answer if reply.lstrip().startswith("<think>") or opening in answer else reply
+
+
 def parse_analysis(reply: str, turn_count: int, max_step_skills: int) -> Analysis:
     """Raises ValueError, in words meant for the model, if the reply holds no analysis."""
-    # Reasoning may hold drafts. Its opening tag may have been in the prompt; a closing tag inside a skill is text.
-    answer = reply.partition("</think>")[2]
-    if not reply.lstrip().startswith("<think>") and "episode_skill" not in answer:
-        answer = reply
-    for fields in json_objects(answer):
+    for fields in json_objects(without_reasoning(reply, "episode_skill")):
         if "episode_skill" not in fields or _PLACEHOLDER.fullmatch(str(fields["episode_skill"]).strip()):
             continue
         if not (episode_skill := _text(fields["episode_skill"])):

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from opid.client import ChatClient, EndpointOptions, NoReply
+from opid.client import ChatClient, EndpointOptions, NoReply, enforcing, object_schema, text_schema
 from opid.config import Config
 from opid.credit import discounted_returns
 from opid.iteration import Iteration
@@ -114,13 +114,9 @@ class EndpointAnalyzer(ModelAnalyzer):
         settings = {"temperature": self.options.temperature, "max_tokens": self.options.max_tokens}
         if not self.options.json_schema:
             return settings
-        text = {"type": "string", "minLength": 1, "maxLength": 400}
-        steps = _object({str(turn): text for turn in range(turn_count)})
-        schema = _object({"episode_summary": text, "episode_skill": text, "step_skills": steps})
-        schema["required"] = list(schema["properties"])
-        return settings | {
-            "response_format": {"type": "json_schema", "json_schema": {"name": "analysis", "schema": schema}}
-        }
+        text = text_schema(400)
+        steps = object_schema({str(turn): text for turn in range(turn_count)})
+        return settings | enforcing("analysis", {"episode_summary": text, "episode_skill": text, "step_skills": steps})
 
     async def check(self) -> None:
         await self.client.check(self._settings(1))
@@ -131,10 +127,6 @@ class EndpointAnalyzer(ModelAnalyzer):
 
     async def close(self) -> None:
         await self.client.close()
-
-
-def _object(properties: dict[str, Any]) -> dict[str, Any]:
-    return {"type": "object", "properties": properties, "additionalProperties": False}
 
 
 class SelfAnalyzer(ModelAnalyzer):

@@ -1,22 +1,20 @@
 """A skill bank, read from SkillRL's JSON, a Markdown folder with `skill_mapping.json`, or a folder of `SKILL.md`."""
 
-import json
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AliasChoices, Field, model_validator
 
-from opid.config_file import is_run, read_yaml
+from opid.config_file import is_run
 from opid.errors import OpidError
+from opid.reading import Record, read_record, read_text, read_yaml, validated
 from opid.section import Names
 
 GENERAL = "general_skills"
 INDEX = "skill_mapping.json"
-MAX_BYTES = 50_000_000
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*(\n.*?)??\n---[ \t]*(?:\n|\Z)", re.DOTALL)
 
 
@@ -70,19 +68,6 @@ def load_bank(path: Path) -> Bank:
         if name not in bank.routes and name not in bank.specific:
             raise OpidError(f"{bank.path}, task_keywords.{name}: this is neither in task_to_skill nor a category")
     return bank
-
-
-class Record(BaseModel):
-    """As in the published readers, a missing field is empty and an unknown one is ignored."""
-
-    model_config = ConfigDict(str_strip_whitespace=True, coerce_numbers_to_str=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_missing(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            raise ValueError("this should be an object with named fields")
-        return {name: value for name, value in values.items() if value is not None}
 
 
 class _Entry(Record):
@@ -143,11 +128,8 @@ class _FrontMatter(Record):
     keywords: Names = []
 
 
-Parsed = TypeVar("Parsed", bound=Record)
-
-
 def _json_bank(path: Path) -> Bank:
-    file = parse_record(_JsonBank, read_object(path), path)
+    file = read_record(_JsonBank, path)
     general = [entry.skill(with_occasion=False) for entry in file.general_skills]
     specific = {name: [entry.skill(with_occasion=True) for entry in entries] for name, entries in file.specific.items()}
     mistakes = [entry.skill() for entry in file.common_mistakes]
@@ -155,7 +137,7 @@ def _json_bank(path: Path) -> Bank:
 
 
 def _indexed_bank(path: Path) -> Bank:
-    index, skills = parse_record(_Index, read_object(path), path), {}
+    index, skills = read_record(_Index, path), {}
     for name, file in index.skill_files.items():
         if Path(file).is_absolute() or ".." in Path(file).parts or not (path.parent / file).is_file():
             raise OpidError(f"{path}, skill_files.{name}: {file} is not a file inside the bank's folder")
@@ -172,7 +154,7 @@ def _skill_folder(root: Path, files: Iterable[Path]) -> Bank:
     for path in files:
         front, body = split_front_matter(read_text(path))
         category = (*path.relative_to(root).parent.parts, GENERAL)[0]
-        head = parse_record(_FrontMatter, read_yaml(front, path) or {}, path)
+        head = validated(_FrontMatter, read_yaml(front, path) or {}, path)
         if not body:
             raise OpidError(f"{path} holds no text below its front matter")
         key = _join(". ", head.name, head.description) if head.description else body
@@ -190,37 +172,3 @@ def split_front_matter(text: str) -> tuple[str, str]:
 
 def _join(separator: str, *parts: str) -> str:
     return separator.join(filter(None, parts))
-
-
-def read_text(path: Path) -> str:
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise OpidError(f"{path} is over {MAX_BYTES:,} bytes, too large to hold skills")
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise OpidError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise OpidError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-
-
-def read_object(path: Path) -> Any:
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
-            raise OpidError(f"{path}: the key {repeated[0]!r} appears twice in one object, so one would be lost")
-        return dict(pairs)
-
-    try:
-        return json.loads(read_text(path), object_pairs_hook=unique)
-    except json.JSONDecodeError as error:
-        raise OpidError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
-    except RecursionError:
-        raise OpidError(f"{path} is nested too deeply") from None
-
-
-def parse_record(record: type[Parsed], values: Any, path: Path) -> Parsed:
-    try:
-        return record.model_validate(values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        entry = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"]).lstrip(".")
-        raise OpidError(f"{_join(', ', str(path), entry)}: {problem['msg'].removeprefix('Value error, ')}") from None

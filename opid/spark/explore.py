@@ -1,11 +1,9 @@
-"""Retries each task with a memo until it passes, distils a skill from it, and files the best of each type."""
+"""Retries each task with a memo until it passes, and distils a skill from it."""
 
 import contextlib
-import re
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import orjson
@@ -23,12 +21,11 @@ from opid.retry import Journal, Retries, Trial
 from opid.rollout import Actor, derive_seed
 from opid.run_folder import RunFolder, write_json
 from opid.schedule import TaskSchedule
-from opid.skills.analyzer import shorten
-from opid.skills.bank import GENERAL, read_text, split_front_matter
 from opid.spark.evidence import attempt_of, blocks, transcript
+from opid.spark.library import folder_name, write_library
 from opid.spark.options import SparkOptions
 from opid.spark.proxy import proxy_history
-from opid.spark.runs import Proxy, Ranked, Run, best_by_type, rank, table
+from opid.spark.runs import Proxy, Run, rank, table
 from opid.spark.text import FAILED, checks, without_strategy
 from opid.spark.writer import Writer
 from opid.suite import Suite, open_suite
@@ -42,12 +39,6 @@ class ExplorationFolder(RunFolder):
     @property
     def step(self) -> int:
         return int((self.path / "journal").exists())  # the settings are fixed once an attempt has been paid for
-
-
-def folder_name(text: str) -> str:
-    """One safe part of a path, whatever the text. A name that had to change carries a hash, to keep it apart."""
-    safe = re.sub(r"[^\w. -]+", "-", text)[:56].strip("-. ")
-    return safe if safe == text and safe not in ("", GENERAL) else f"{safe or 'task'}-{derive_seed(text):014x}"
 
 
 def chosen_tasks(options: SparkOptions, config: Config, suite: Suite) -> list[Task]:
@@ -141,26 +132,6 @@ class Exploration:
         summary = {"format": run.format, "task_name": run.task_name, "passed": bool(run.passing), "skill": has_skill}
         lines = (orjson.dumps(record) + b"\n" for record in [*records, {"type": "task_summary"} | summary])
         write_atomically(self.folder / "trajectory.jsonl", b"".join(lines))
-
-
-async def write_library(runs: list[Ranked], library: Path, writer: Writer | None) -> str:
-    """A bank of each type's best skill. A file is written again only once there is a newer skill."""
-    best = best_by_type(runs)
-    newest = max((one.skill.stat().st_mtime for one in runs if one.has_skill), default=0)
-
-    def stale(path: Path) -> bool:
-        return not path.exists() or path.stat().st_mtime < newest
-
-    for name, one in best.items():
-        if stale(path := library / folder_name(name) / "SKILL.md"):
-            write_atomically(path, one.skill.read_bytes())
-    if best and writer and stale(path := library / GENERAL / "SKILL.md"):
-        texts = shorten([split_front_matter(read_text(one.skill))[1] for one in best.values()], 60_000)
-        skill, calls = await writer.skill("general", "For every task.", 0, skills=dict(zip(best, texts)))
-        if not skill:
-            return f"none was saved, as {calls[-1]['problem']}"
-        write_atomically(path, skill.encode())
-    return ""
 
 
 async def explore(options: SparkOptions, config: Config) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from opid.skills.grounding import psi
 from opid.spark import text
 from opid.spark.options import ProxyOptions
 from opid.spark.runs import Attempt
@@ -12,7 +13,7 @@ TIE = 1e-9  # step 1 often lands exactly on the default threshold, where roundin
 
 
 def _features(memos: Sequence[str], attempts: Sequence[Attempt], k: int, by_overlap: bool) -> tuple[float, ...]:
-    grounding, alike = (text.coverage, text.jaccard) if by_overlap else (text.psi, text.psi)
+    grounding, alike = (text.coverage, text.jaccard) if by_overlap else (psi, psi)
     facts = section(memos[k], FACTS)
     execution = grounding(attempts[k].agent_commands, facts) if facts else 0.0
     if not k or not (previous := memos[k - 1]):

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 from pydantic import Field
 
 from opid.errors import OpidError
+from opid.reading import Record, read_record, read_text
 from opid.run_folder import FORMAT
-from opid.skills.bank import Record, parse_record, read_object, read_text
-from opid.spark.text import FACTS, STRATEGY, combined_z, failure_psi, psi, section
+from opid.skills.grounding import psi
+from opid.spark.text import FACTS, STRATEGY, combined_z, failure_psi, section
 
 FIRST_TRY = "it passed at the first try, with no memo"
 
@@ -95,7 +96,7 @@ class Ranked:
 def _read(folder: Path) -> Ranked:
     one = Ranked(folder)
     try:
-        run = parse_record(Run, read_object(folder / "attempts.json"), folder / "attempts.json")
+        run = read_record(Run, folder / "attempts.json")
         skill = read_text(one.skill) if one.skill.exists() else ""
     except OpidError as error:  # one damaged run does not cost the ranking of the others
         print(f"opid: {folder} cannot be read, so the others are ranked without it.", file=sys.stderr)

@@ -1,19 +1,14 @@
 """The measures that PDI and its proxy are made of, and the parts of a memo and a test summary that they compare."""
 
-import math
 import re
-from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean, pstdev
 
-SMOOTHING = 0.002
+from opid.skills.grounding import psi, tokens
+
 FACTS, ERRORS, STRATEGY = "Verified Facts", "Current Error Pattern", "Next Strategy"
 MEMO_SECTIONS = ("Attempts Log", "Commands From Last Attempt", FACTS, ERRORS, STRATEGY)
 PASSED, FAILED = "✓", "✗"
-
-
-def tokens(text: str) -> list[str]:
-    return re.findall(r"\w+", text.lower())
 
 
 def overlap(a: set[str], b: set[str]) -> float:
@@ -27,17 +22,6 @@ def jaccard(a: str, b: str) -> float:
 def coverage(source: str, target: str) -> float:
     wanted = set(tokens(target))
     return len(wanted.intersection(tokens(source))) / max(1, len(wanted))
-
-
-def psi(a: str, b: str) -> float:
-    """1 - the Jensen-Shannon divergence of smoothed word counts, in nats: from 1 - ln 2 to 1. It is 0 below 2 words."""
-    first, second = Counter(tokens(a)), Counter(tokens(b))
-    if len(words := first.keys() | second.keys()) < 2:
-        return 0.0
-    total_a, total_b = (counts.total() + SMOOTHING * len(words) for counts in (first, second))
-    shares = (((first.get(w, 0) + SMOOTHING) / total_a, (second.get(w, 0) + SMOOTHING) / total_b) for w in words)
-    # An exact sum, since a set's order differs between processes.
-    return 1 - math.fsum(p * math.log(2 * p / (p + q)) + q * math.log(2 * q / (p + q)) for p, q in shares) / 2
 
 
 def combined_z(features: Sequence[Sequence[float]]) -> list[float]:

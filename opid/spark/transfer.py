@@ -12,14 +12,15 @@ from opid.agent import Agent
 from opid.config import Config
 from opid.errors import OpidError
 from opid.evaluation import Evaluator
+from opid.reading import read_text
 from opid.records import Skills, Task
 from opid.results import Result, describe, figures_of
 from opid.rollout import Actor
 from opid.schedule import split_tasks
-from opid.skills.bank import read_text, split_front_matter
+from opid.skills.bank import split_front_matter
 from opid.skills.bank_source import BankSource
 from opid.spark.evidence import reward_of
-from opid.spark.explore import folder_name
+from opid.spark.library import folder_name
 from opid.spark.options import SparkOptions
 from opid.spark.runs import FIRST_TRY, Ranked, best_by_type, rank
 from opid.suite import Suite, open_suite

@@ -11,11 +11,12 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from opid.client import ChatClient, NoReply
+from opid.client import ChatClient, NoReply, enforcing, text_schema
 from opid.config import Config
-from opid.config_file import read_yaml
 from opid.errors import OpidError
 from opid.prompts import Template
+from opid.reading import read_yaml
+from opid.skills.analysis import without_reasoning
 from opid.skills.bank import split_front_matter
 from opid.spark.options import WriterOptions
 from opid.spark.text import MEMO_SECTIONS, STRATEGY, section
@@ -25,16 +26,16 @@ TRIES = 3
 Call = dict[str, Any]  # a request, and its reply or the problem with it
 
 
-def unwrapped(reply: str) -> str:
+def unwrapped(reply: str, first_heading: str) -> str:
     """Without the model's reasoning, and without a code fence around the whole."""
-    text = re.sub(r"(?s)\A\s*<think>.*?(</think>|\Z)", "", reply.replace("\r\n", "\n")).strip()
+    text = without_reasoning(reply.replace("\r\n", "\n"), f"# {first_heading}").strip()
     found = re.fullmatch(r"(?s)(`{3,})(?:markdown|md)?[ \t]*\n(.*)\n\1", text)
     return found[2].strip() if found else text
 
 
 def parse_memo(reply: str, failures: int) -> str:
     """Raises ValueError, in words meant for the model."""
-    text = unwrapped(reply)
+    text = unwrapped(reply, MEMO_SECTIONS[0])
     headings = list(re.finditer(r"(?m)^### (.*?)[ \t]*$", text))
     if sorted(heading[1] for heading in headings) != sorted(MEMO_SECTIONS):
         raise ValueError(f"it must have these `### ` headings once each, and no others: {', '.join(MEMO_SECTIONS)}")
@@ -45,7 +46,7 @@ def parse_memo(reply: str, failures: int) -> str:
 
 def parse_skill(reply: str, name: str, description: str, sections: Sequence[str] = SKILL_SECTIONS[1:]) -> str:
     """A `SKILL.md` with a valid name and description: the model's own, or else the ones given."""
-    head, body = split_front_matter(unwrapped(reply))
+    head, body = split_front_matter(unwrapped(reply, SKILL_SECTIONS[0]))
     fence = ""
     for mark, rest in re.findall(r"(?m)^[ \t]*(`{3,}|~{3,})([^`\n]*)$", body):
         fence = mark if not fence else "" if mark.startswith(fence) and not rest.strip() else fence
@@ -94,9 +95,7 @@ class Writer:
         """The text, empty if no reply could be used, and every call. An endpoint that fails raises NoReply."""
         settings: dict[str, Any] = {"temperature": self.options.temperature, "max_tokens": max_tokens}
         if limit := self.options.section_chars:
-            fields = {one.lstrip("# "): {"type": "string", "minLength": 1, "maxLength": limit} for one in headings}
-            schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
-            settings["response_format"] = {"type": "json_schema", "json_schema": {"name": "text", "schema": schema}}
+            settings |= enforcing("text", {one.lstrip("# "): text_schema(limit) for one in headings})
             request += "\n\nGive the sections as the fields of one JSON object."
         calls, prompt = list[Call](), request
         for attempt in range(TRIES):

@@ -18,7 +18,7 @@ demo: install
 	$(BIN)/python train.py demo
 
 test: install
-	$(BIN)/pytest -m "not realmodel and not stack and not slow"
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "not realmodel and not stack and not slow"
 
 test-slow: install
 	$(BIN)/pytest -m slow

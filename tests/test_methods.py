@@ -254,7 +254,8 @@ def test_a_fork_trains_without_the_folders_that_it_may_delete(toy, tmp_path):
 import sys
 gone = ["spark", "retroformer", "tables", "sweep", "zero", "engines.vllm"]
 sys.modules.update(dict.fromkeys(f"opid.{name}" for name in gone))
-import opid.dry_run, opid.skills.command
+sys.modules.update(dict.fromkeys(f"opid_envs.{name}" for name in ("webshop", "search", "hotpotqa", "terminal")))
+import opid.dry_run, opid.skills.command, opid_envs.household
 opid.cli.main(["train", *sys.argv[1:], "steps=1", "eval.after=true"])
 """
     subprocess.run([sys.executable, "-c", script, *toy], check=True)

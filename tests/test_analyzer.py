@@ -1,4 +1,5 @@
 import asyncio
+import collections
 import itertools
 import json
 import re
@@ -72,7 +73,23 @@ def test_a_flaky_server_is_survived_and_each_kind_of_fault_counted(toy, tmp_path
     assert [line[f"analyzer/{kind}"] for kind in kinds] == [1] * 6
 
 
-@pytest.mark.parametrize(("reply", "cause"), [("No JSON.", "No JSON."), (500, "500"), (400, "400")])
+def test_a_model_that_copies_the_sample_is_asked_afresh(toy, tmp_path):
+    def copycat(prompt):
+        """As SmolLM2 does, it copies again whenever it is reminded of the sample."""
+        asked[prompt.strip()] += 1
+        return ANALYSIS if prompt.count(SHAPE) == 1 and asked[prompt.strip()] > 1 else SHAPE
+
+    asked = collections.Counter()
+    with endpoint(copycat) as server:
+        train(*toy, *llm(server.url, "steps=1"))
+    (line,) = metrics(tmp_path / "run")
+    assert line["analyzer/unparsed"] > 0 and line["analyzer/analyzed"] == 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [("No JSON.", "No JSON."), (SHAPE, "repeats the sample's placeholder"), (500, "500"), (400, "400")],
+)
 def test_a_run_whose_analyses_all_fail_stops_at_once(toy, tmp_path, reply, cause):
     with endpoint(lambda _: reply) as server:
         message = refusal("train", *toy, *llm(server.url))

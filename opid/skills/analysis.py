@@ -14,6 +14,10 @@ _DECODER = json.JSONDecoder(strict=False)  # allows raw newlines in strings
 _PLACEHOLDER = re.compile(r"<[^<>]*>|\.\.\.")  # a reply may echo the request's sample before it answers
 
 
+class Echo(ValueError):
+    """The reply is the request's sample, with nothing filled in."""
+
+
 def without_reasoning(reply: str, opening: str) -> str:
     """Reasoning may hold drafts, and its first tag may have been in the prompt. But a `</think>` that the answer's
     `opening` does not follow is only text."""
@@ -23,8 +27,12 @@ def without_reasoning(reply: str, opening: str) -> str:
 
 def parse_analysis(reply: str, turn_count: int, max_step_skills: int) -> Analysis:
     """Raises ValueError, in words meant for the model, if the reply holds no analysis."""
+    failure = ValueError("it holds no complete JSON object with an episode_skill")
     for fields in json_objects(without_reasoning(reply, "episode_skill")):
-        if "episode_skill" not in fields or _PLACEHOLDER.fullmatch(str(fields["episode_skill"]).strip()):
+        if "episode_skill" not in fields:
+            continue
+        if _PLACEHOLDER.fullmatch(str(fields["episode_skill"]).strip()):
+            failure = Echo("its episode_skill only repeats the sample's placeholder")
             continue
         if not (episode_skill := _text(fields["episode_skill"])):
             raise ValueError("episode_skill must be a string that is not blank")
@@ -36,7 +44,7 @@ def parse_analysis(reply: str, turn_count: int, max_step_skills: int) -> Analysi
         }
         kept = dict(list(step_skills.items())[:max_step_skills])
         return Analysis(episode_skill, kept, _text(fields.get("episode_summary")))
-    raise ValueError("it holds no complete JSON object with an episode_skill")
+    raise failure
 
 
 def _text(value: Any) -> str:

@@ -12,7 +12,7 @@ from opid.credit import discounted_returns
 from opid.iteration import Iteration
 from opid.prompts import Template
 from opid.records import Analysis, Episode
-from opid.skills.analysis import parse_analysis
+from opid.skills.analysis import Echo, parse_analysis
 from opid.skills.source import HindsightOptions, SkillSource
 from opid.suite import Suite
 
@@ -93,7 +93,10 @@ class ModelAnalyzer(SkillSource):
             except ValueError as error:
                 it.count("analyzer/unparsed")
                 self.last_failure = f"{error}, in the reply {reply[:200]!r}"
-                prompt = RETRY.format(request=request, error=error, tail=reply[-2000:], shape=SHAPE)
+                if isinstance(error, Echo):  # shown the sample once more, a small model copies it once more
+                    prompt = f"{request}\n"  # a fresh draw, which the cache cannot answer
+                else:
+                    prompt = RETRY.format(request=request, error=error, tail=reply[-2000:], shape=SHAPE)
         return None
 
 

@@ -43,6 +43,7 @@ test-stack: .venv-stack/installed
 # Installs nothing, so that it runs offline in whatever environment a GPU machine has.
 gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/build/links:$(PYTHONPATH)
 gpu-check: export HF_HUB_OFFLINE := 1
+gpu-check: export OPID_TEST_GPU := 1
 gpu-check: HERE := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 gpu-check:
 	mkdir -p build/links && ln -sfn ../../envs build/links/opid_envs && ln -sfn ../../configs build/links/opid_configs

@@ -52,7 +52,9 @@ def assert_same_run(got, expected, atol=1e-5):
         expected = got.with_name(f"{got.name}-replayed")
     torch.testing.assert_close(weights(got), weights(expected), atol=atol, rtol=0)
     torch.testing.assert_close(state(got), state(expected), atol=1e-5, rtol=0)
-    for line, wanted in () if tipped else zip(metrics(got), metrics(expected), strict=True):
+    for line, wanted in zip(metrics(got), metrics(expected), strict=True):
+        if tipped:  # a replay samples nothing, so only what it trained is comparable
+            line, wanted = ({name: each[name] for name in ("loss", "grad_norm")} for each in (line, wanted))
         assert line == pytest.approx(wanted, rel=1e-3, abs=1e-4)
 
 

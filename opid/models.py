@@ -26,7 +26,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from opid import ranks
 from opid.attention import BlockAttention, RunAttention, TreeAttend, delegated_attention
 from opid.chat import Chat
-from opid.config import Config, ModelConfig
+from opid.config import Config
 from opid.errors import OpidError
 from opid.heap import keep_freed_memory
 from opid.onednn import speed_up_linear_layers
@@ -62,7 +62,7 @@ def _in_four_bits(config: Config, dtype: torch.dtype) -> dict[str, Any]:
     if not config.model.four_bit:
         return {}
     settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
-    return {"quantization_config": settings, "device_map": ranks.device()}
+    return {"quantization_config": settings}
 
 
 def load_scorer(config: Config, name: str, trained: bool = True) -> Scorer:
@@ -73,14 +73,16 @@ def load_scorer(config: Config, name: str, trained: bool = True) -> Scorer:
     dtype = torch.bfloat16 if bf16 else torch.float32
     # DeepSpeed keeps the fp32 master weights itself.
     stored = torch.float32 if trained and not config.zero.stage_for(ranks.count()) else dtype
-    model = load_pretrained(AutoModelForCausalLM, name, dtype=stored, **_in_four_bits(config, dtype))
-    model.to(device).eval()  # dropout would make two scorings of one token disagree
-    speed_up_linear_layers(model)
+    model = load_pretrained(AutoModelForCausalLM, name, dtype=stored, device_map=device, **_in_four_bits(config, dtype))
+    model.eval()  # dropout would make two scorings of one token disagree
+    if not config.model.compile:  # the compiler would stop at each of them
+        speed_up_linear_layers(model)
     for layer in model.modules() if config.model.four_bit else ():
         layer.support_avx512bf16_for_cpu = False  # or bitsandbytes repacks its weights for good, for inference only
     scorer = Scorer(model, enable_trees(model, dtype), dtype, config.rollout.temperature, config.optim.token_budget)
     if (needed := config.prompt.max_tokens + config.rollout.max_tokens) > scorer.context:
         raise OpidError(f"prompt.max_tokens + rollout.max_tokens is {needed}, but {name} reads only {scorer.context}.")
+    _wrap_layers(scorer, config.model.compile, config.model.recompute and trained)
     return scorer
 
 
@@ -89,24 +91,22 @@ def load_policy(config: Config, name: str, training: bool) -> tuple[Scorer, Chat
     model: Any = scorer.model
     if training and config.lora.rank:
         add_lora(model, config.lora, config.seed)
-    if training:
-        _wrap_layers(scorer, config.model)
     ends = model.generation_config.eos_token_id
     return scorer, Chat(tokenizer, ends if isinstance(ends, list) else [ends])
 
 
-def _wrap_layers(scorer: Scorer, config: ModelConfig) -> None:
+def _wrap_layers(scorer: Scorer, compiled: bool, recomputed: bool) -> None:
     """Compile or recompute each layer. transformers' own switch for the latter would also turn dropout on."""
     layers: list[Any] = [layer for layer in scorer.modules() if isinstance(layer, GradientCheckpointingLayer)]
     forwards = {type(layer): type(layer).forward for layer in layers}
-    if config.compile:
+    if compiled:
         # Attention stays outside, so that all layers and all trees share one compilation.
         AttentionInterface.register("opid", torch.compiler.disable(delegated_attention))
         forwards = {kind: torch.compile(forward, dynamic=True) for kind, forward in forwards.items()}
         scorer.read = torch.compile(scorer.read, dynamic=True)
-    if config.recompute:
+    if recomputed:
         forwards = {kind: functools.partial(_recomputed, forward) for kind, forward in forwards.items()}
-    for layer in layers if config.compile or config.recompute else ():
+    for layer in layers if compiled or recomputed else ():
         layer.forward = MethodType(forwards[type(layer)], layer)  # a copy of the model gets bound to its own layers
 
 

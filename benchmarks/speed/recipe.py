@@ -44,7 +44,9 @@ def attend_rows(lengths, dtype, device):
 class Recipe:
     def __init__(self, config, suite, budget):
         self.config, self.suite, self.budget = config, suite, budget
-        self.agent = Agent(config, suite, config.model.name, training=True)
+        plain = config.model_copy(update={"model": config.model.model_copy(update={"compile": False})})
+        self.agent = Agent(plain, suite, config.model.name, training=True)
+        self.agent.config = config  # its engine is compiled if ours is
         self.model = self.agent.policy.model
         self.reference = copy.deepcopy(self.model).requires_grad_(False)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), weight_decay=config.optim.weight_decay, fused=True)

@@ -17,6 +17,7 @@ from opid.chat import Chat
 from opid.loop import Trainer
 from opid.models import load_tokenizer
 from opid.prompts import Prompter, Template
+from opid.ranks import device
 
 from .peers import SAMPLERS, transcript, trl_iteration
 from .recipe import Recipe
@@ -93,7 +94,7 @@ def never_unmap():
 
 
 def ours(workload, layout, *overrides):
-    work = Measurement(workload, layout, f"model.compile={workload.compile}", *overrides)
+    work = Measurement(workload, layout, *overrides)
     if not workload.onednn:
         stock_kernels()
     config = work.config
@@ -133,8 +134,8 @@ def _peer(workload, dtype):
     never_unmap()
     work = Measurement(workload, "compact")
     prompter = Prompter(work.config.prompt, Template("compact"), work.suite, work.chat)
-    model = AutoModelForCausalLM.from_pretrained(work.chat.tokenizer.name_or_path, dtype=dtype)
-    return work, model.to("cuda" if GPU else "cpu"), [transcript(prompter, one) for one in work.episodes]
+    model = AutoModelForCausalLM.from_pretrained(work.chat.tokenizer.name_or_path, dtype=dtype, device_map=device())
+    return work, model, [transcript(prompter, one) for one in work.episodes]
 
 
 def transformers(workload, sampler):

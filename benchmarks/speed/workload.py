@@ -45,7 +45,7 @@ class Workload:
         """The papers' settings. Only the skill and KL weights are larger, so that an error in either would show."""
         values = {
             "out": out,
-            "model": {"name": self.model},
+            "model": {"name": self.model, "compile": self.compile},
             "env": {"name": self.env},
             "method": {"name": "opid", "skills": {"name": "rules"}, "episode_weight": 0.1, "step_weight": 0.1},
             "engine": {"name": f"{__name__}:Replay"},

@@ -12,12 +12,13 @@ from opid.engines import graph_cache
 from opid.models import enable_trees
 from opid.scorer import Scorer
 
-from .helpers import metrics, train
+from .helpers import RL_METHODS, metrics, train
 from .test_engine import converse, engine_for
+from .test_methods import SKILL05, method
 from .test_scorer import branching_rows
 from .tiny import tiny_model, tiny_scorer
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and `make gpu-check`")
 
 
 def plain_ragged_attention(query, key, value, starts, key_starts, most, most_keys, scale, counts=None, causal=True):
@@ -110,12 +111,34 @@ def test_recorded_steps_sample_the_policy(changes, recorded):
 
 
 @needs_gpu
-@pytest.mark.parametrize("settings", [[], ["lora.rank=2", "model.recompute=true"], ["method.name=ppo"]], ids=str)
-def test_training_and_resuming_in_bf16(toy, tmp_path, settings):
+@pytest.mark.parametrize("name", [*sorted(RL_METHODS - {"grpo"}), "lora"])
+def test_training_and_resuming_in_bf16(toy, tmp_path, name):
+    settings = {"opid": [], "skill05": SKILL05, "lora": ["lora.rank=2", "model.recompute=true"]}.get(name, method(name))
     train(*toy, *settings, "steps=1")
     train(*toy, *settings, "eval.after=true")
     lines = metrics(tmp_path / "run")
     assert len(lines) == 2 and all(line["optimizer_steps"] and line["sampler/mean_gap"] < 0.1 for line in lines)
+
+
+@needs_gpu
+def test_retroformer_in_bf16(tiny_model, tmp_path):
+    train("tests/retroformer.yaml", f"model.name={tiny_model}", f"out={tmp_path}", "eval.after=true")
+    assert metrics(tmp_path / "ppo")[0]["kl"] == pytest.approx(0, abs=0.1) and list(tmp_path.glob("eval/*.json"))
+
+
+@needs_gpu
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_head_in_chunks_gives_the_same_gradient(monkeypatch, tied):
+    gradients = []
+    for logits in (2**27, 2**12):
+        monkeypatch.setattr("opid.scorer.LOGITS_PER_CHUNK", logits)
+        model = tiny_model(tie_word_embeddings=tied).cuda()
+        scorer = Scorer(model, enable_trees(model, torch.bfloat16), torch.bfloat16, 1.0, 4096)
+        for tree in scorer.pack(branching_rows(random.Random(0), 60)):
+            scores = scorer(tree, entropy=True)
+            (scores.logp + scores.entropy).sum().backward()
+        gradients.append(torch.cat([weight.grad.flatten() for weight in scorer.parameters()]))
+    assert (gradients[1] - gradients[0]).norm() < 0.03 * gradients[0].norm()
 
 
 @needs_gpu

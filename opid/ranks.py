@@ -1,6 +1,7 @@
 """One program on every rank. Each function here is also right for a single process, so no caller has two paths."""
 
 import asyncio
+import atexit
 import functools
 import os
 from collections.abc import Awaitable, Callable, Sequence
@@ -50,7 +51,17 @@ def _patient_group() -> Any:
     import torch.distributed as dist
 
     join()
+    atexit.register(_leave)
     return dist.new_group(backend="gloo", timeout=timedelta(days=1))
+
+
+def _leave() -> None:
+    """End the group's threads. One that frees its last tensor while Python shuts down aborts a finished job."""
+    import torch.distributed as dist
+
+    if dist.is_initialized():  # NCCL's groups are left alone: ending one may wait for a rank that has died
+        dist.destroy_process_group(_patient_group())
+    _patient_group.cache_clear()
 
 
 def gather(value: Item) -> list[Item]:

@@ -23,6 +23,7 @@ class Rows:
         self.lengths = torch.tensor([len(row.response) for row in self.rows], dtype=torch.long)
         # Under the pre-update weights. NaN until some pass has had to compute it anyway.
         self.old_logp = torch.full((int(self.lengths.sum()),), torch.nan)
+        self.from_sampler = torch.zeros(len(self.old_logp), dtype=torch.bool)  # where `old_logp` is the sampler's
 
     def to_tokens(self, per_turn: Tensor) -> Tensor:
         return per_turn.repeat_interleave(self.lengths)

@@ -64,6 +64,7 @@ class Iteration:
         if self.trusts_sampler and isinstance(batch, Batch):
             unknown = batch.old_logp.isnan()
             batch.old_logp[unknown] = batch.sampler_logp[unknown]
+            batch.from_sampler |= unknown
 
     def teacher_rows(self, batch: Batch, view: Sequence[Skills | None]) -> dict[int, Row]:
         """The sampled responses under other skills, by turn. A prompt that overflows is skipped, never cut."""

@@ -141,7 +141,7 @@ class Learner:
 
         reports = ranks.gather((totals.tolist(), seen))
         for index, logp in (pair for _, pairs in reports for pair in pairs):
-            batch.old_logp[index] = logp
+            batch.old_logp[index], batch.from_sampler[index] = logp, False
         means = [sum(parts) for parts in zip(*(parts for parts, _ in reports))]
         total = sum(term.weight * mean for term, mean in zip(terms, means))
         self.moved = True

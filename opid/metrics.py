@@ -97,8 +97,8 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
 def sampler_gap(passes: Sequence[Pass], limit: float) -> dict[str, float]:
     """How far the engine's log-probabilities are from the trainer's, on the tokens that both have scored."""
     batches = {id(work.batch): work.batch for work in passes if isinstance(work.batch, Batch)}.values()
-    gap = torch.cat([torch.empty(0), *(batch.sampler_logp - batch.old_logp for batch in batches)]).abs()
-    gap = gap[gap > 0]  # NaN where one of them has no number, and 0 where the trainer took the sampler's
+    gap = torch.cat([torch.empty(0), *((one.sampler_logp - one.old_logp)[~one.from_sampler] for one in batches)]).abs()
+    gap = gap[~gap.isnan()]  # where one of them has no number
     if not len(gap):
         return {}
     if gap.mean() > limit:

@@ -15,9 +15,11 @@ from transformers import PreTrainedTokenizerFast
 
 from opid import onednn
 from opid.attention import as_bias, masked_attention
+from opid.batch import Batch, Pass
 from opid.chat import Chat
 from opid.engines.torch import TorchEngine
 from opid.head import ChunkedHead
+from opid.metrics import sampler_gap
 from opid.scorer import Scorer, read_logits
 
 from .helpers import metrics, train, weights
@@ -81,6 +83,15 @@ def always_onednn(monkeypatch):
         pytest.skip("this build of torch has no oneDNN")
     for name, value in {"AVAILABLE": True, "MIN_PRODUCTS": 0, "MIN_ATTENTION": 0, "MIN_PACKED": 0}.items():
         monkeypatch.setattr(onednn, name, value)
+
+
+def test_the_sampler_gap_counts_exact_matches_and_not_the_samplers_own_numbers():
+    batch = Batch([], None)
+    batch.sampler_logp, batch.old_logp = torch.tensor([[-1, -1, -1, -1], [-1, -1.5, -1, torch.nan]])
+    batch.from_sampler = torch.tensor([False, False, True, False])
+    assert sampler_gap([Pass(batch, [])], 1.0) == {"sampler/mean_gap": 0.25, "sampler/max_gap": 0.5}
+    batch.from_sampler[:] = True
+    assert sampler_gap([Pass(batch, [])], 1.0) == {}
 
 
 @pytest.mark.parametrize("frozen", [False, True])

@@ -113,9 +113,9 @@ class BM25(NamedTuple):
 def _index(texts: Iterable[str], scratch: Path | None, allocate: Callable[[str, tuple[int, ...], Any], Any]) -> BM25:
     """Count terms block by block into a scratch file, then deal each block's postings out to their terms."""
     numbers: dict[str, int] = defaultdict(itertools.count().__next__)
-    lengths, frequency, blocks, texts = array("q"), np.zeros(0, np.int64), 0, iter(texts)
+    lengths, frequency, blocks = array("q"), np.zeros(0, np.int64), 0
     with tempfile.TemporaryFile(dir=scratch) as spill:
-        while block := list(itertools.islice(texts, BLOCK)):
+        for block in itertools.batched(texts, BLOCK):
             occurrences, first = array("q"), len(lengths)
             for terms in map(analyze, block):
                 occurrences.extend(map(numbers.__getitem__, terms))

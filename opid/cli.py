@@ -9,7 +9,7 @@ import signal
 import sys
 from collections.abc import Coroutine, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from opid.config import Config
 from opid.config_file import is_run, load_config, read_overrides, resolve_config, typed_keys, write_config
@@ -21,10 +21,8 @@ from opid.plugins import BUILT_IN, Choice, find
 from opid.results import describe
 from opid.run_folder import RunFolder
 
-T = TypeVar("T")
 
-
-def run(work: Coroutine[Any, Any, T]) -> T:
+def run[T](work: Coroutine[Any, Any, T]) -> T:
     """SIGTERM acts like Ctrl-C: it asks the task to stop, which never cuts an optimiser step or a save short."""
 
     async def cancellable() -> T:

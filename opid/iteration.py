@@ -4,7 +4,6 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -16,9 +15,6 @@ from opid.records import Row, Skills
 from opid.rollout import Actor, derive_seed
 from opid.scorer import Scorer
 from opid.weights import BaseWeights
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 @dataclass
@@ -37,7 +33,7 @@ class Iteration:
     def count(self, name: str, amount: float = 1) -> None:
         self.metrics[name] = self.metrics.get(name, 0) + amount
 
-    async def map(self, work: Callable[[Item], Awaitable[Result]], items: Sequence[Item]) -> list[Result]:
+    async def map[Item, Result](self, work: Callable[[Item], Awaitable[Result]], items: Sequence[Item]) -> list[Result]:
         """`work` on every item, shared out among the ranks. All rollouts go through here, one call at a time."""
         before = dict(self.metrics)
         results = await ranks.share_out(work, items)

@@ -6,15 +6,12 @@ import functools
 import os
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from opid.errors import OpidError
 
 if TYPE_CHECKING:
     import torch  # imported where it is used, so that commands which load no model start at once
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def rank() -> int:
@@ -64,7 +61,7 @@ def _leave() -> None:
     _patient_group.cache_clear()
 
 
-def gather(value: Item) -> list[Item]:
+def gather[Item](value: Item) -> list[Item]:
     """Every rank's value, on every rank."""
     if count() == 1:
         return [value]
@@ -84,7 +81,7 @@ def _agree(outcome: Any) -> list[Any]:
     return outcomes
 
 
-def on_main(work: Callable[[], Result]) -> Result:
+def on_main[Result](work: Callable[[], Result]) -> Result:
     """Run `work` on rank 0 alone, and give its result to all."""
     try:
         outcome: Any = work() if rank() == 0 else None
@@ -93,7 +90,7 @@ def on_main(work: Callable[[], Result]) -> Result:
     return _agree(outcome)[0]
 
 
-async def share_out(work: Callable[[Item], Awaitable[Result]], items: Sequence[Item]) -> list[Result]:
+async def share_out[Item, Result](work: Callable[[Item], Awaitable[Result]], items: Sequence[Item]) -> list[Result]:
     """`work` on every item, dealt round the ranks and concurrent within each. All ranks get all results, in order."""
     jobs = [asyncio.ensure_future(work(item)) for item in items[rank() :: count()]]
     try:

@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from ruamel.yaml import YAML, YAMLError
@@ -11,7 +11,6 @@ from ruamel.yaml import YAML, YAMLError
 from opid.errors import OpidError
 
 MAX_BYTES, MAX_VALUES, MAX_PROBLEMS = 50_000_000, 100_000, 10
-Model = TypeVar("Model", bound=BaseModel)
 
 
 def read_text(path: Path) -> str:
@@ -82,12 +81,12 @@ def explain(error: ValidationError) -> str:
     return "; ".join(map(line, error.errors()[:MAX_PROBLEMS]))
 
 
-def validated(model: type[Model], values: Any, path: Path) -> Model:
+def validated[Model: BaseModel](model: type[Model], values: Any, path: Path) -> Model:
     try:
         return model.model_validate(values)
     except ValidationError as error:
         raise OpidError(f"{path}, {explain(error)}") from None
 
 
-def read_record(model: type[Model], path: Path) -> Model:
+def read_record[Model: BaseModel](model: type[Model], path: Path) -> Model:
     return validated(model, _read_json(path), path)

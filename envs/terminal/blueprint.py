@@ -31,7 +31,7 @@ class Request(BaseModel):
 
 
 class Setting(BaseModel):
-    base_image: str = Field(default="python:3.12-slim", pattern=r"^[a-z0-9][A-Za-z0-9_./:@-]*$")
+    base_image: str = Field(default="python:3.15-slim", pattern=r"^[a-z0-9][A-Za-z0-9_./:@-]*$")
     workdir: Absolute = "/app"
     apt_packages: list[Package] = []
     pip_packages: list[Package] = []

@@ -10,13 +10,13 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
 
 from opid import OpidError
 from opid.cli import run
 from opid.client import ChatClient, EndpointOptions, NoReply
 from opid.config_file import read_overrides
-from opid.reading import Model, explain, read_record
+from opid.reading import explain, read_record
 from opid.run_folder import write_json
 from opid.skills.analysis import json_objects, without_reasoning
 
@@ -67,7 +67,7 @@ class Author:
         self.client = ChatClient(options, options.model, out / ".replies", "new-task", "the option model")
         self.settings = {"temperature": options.temperature, "max_tokens": options.max_tokens}
 
-    async def ask(self, model: type[Model], key: str, **slots: object) -> Model:
+    async def ask[Model: BaseModel](self, model: type[Model], key: str, **slots: object) -> Model:
         """The reply's first JSON object with `key`. One that breaks the schema is sent back, at most twice."""
         slots |= {"request": self.request.model_dump_json(indent=1), "schema": json.dumps(model.model_json_schema())}
         messages = [template(model.__name__.lower()).render(**slots)]

@@ -73,7 +73,7 @@ def _convert(files: dict[str, Path], size: str, folder: Path) -> None:
         listings = enumerate(
             tqdm(read_listings(files[f"items_shuffle{size}"]), "reading", unit=" products", disable=None)
         )
-        while batch := list(itertools.islice(listings, 256)):
+        for batch in itertools.batched(listings, 256):
             untagged = {listing.asin: listing.name for _, listing in batch if listing.asin not in nouns}
             nouns.update(zip(untagged, title_nouns(list(untagged.values()))))
             for number, listing in batch:

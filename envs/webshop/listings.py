@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Annotated, Any, TypeVar
+from typing import IO, Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, TypeAdapter, ValidationError
 
@@ -15,7 +15,6 @@ from opid.reading import explain
 
 from .catalogue import Product
 
-T = TypeVar("T")
 CHUNK = 1 << 23  # characters read at once; no product comes near it
 _OPENING, _COMMA, _CLOSING = re.compile(r"\s*\[\s*"), re.compile(r"\s*,\s*"), re.compile(r"\s*\]\s*")
 
@@ -76,7 +75,7 @@ def _opened(path: Path) -> Iterator[IO[str]]:
         raise OpidError(f"cannot read {path}: {error}. Fix it or, if it was downloaded, delete it.") from None
 
 
-def read_table(path: Path | None, entry: type[T]) -> dict[str, T]:
+def read_table[T](path: Path | None, entry: type[T]) -> dict[str, T]:
     """A JSON object keyed by asin. Without a file, it is empty."""
     if path is None:
         return {}

@@ -1,3 +1,3 @@
-FROM python:3.12-slim
+FROM python:3.15-slim
 WORKDIR /app
 COPY files/ /app/

@@ -1,6 +1,5 @@
 """Settings of the allocator and the collector that save time."""
 
-import atexit
 import ctypes
 import gc
 import platform
@@ -23,6 +22,5 @@ def keep_freed_memory() -> None:
 
 
 def collect_rarely() -> None:
-    """Walking the objects of torch and transformers again and again is 40% of starting up and of exiting."""
+    """Walking the objects of torch and transformers again and again slows starting up."""
     gc.set_threshold(100_000)
-    atexit.register(gc.freeze)

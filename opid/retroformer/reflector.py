@@ -36,6 +36,7 @@ def load_model(config: Config, stage: str | None, training: bool, judge: bool = 
         add_lora(scorer.model, own.lora, config.seed)
     if judge:
         scorer = Critic(scorer, derive_seed(config.seed, "reward"))
+        scorer.head.register_parameter("bias", None)  # it cancels in every pair, so Adam would follow rounding errors
     if saved:
         trained, weights = [name for name, one in scorer.named_parameters() if one.requires_grad], load_file(saved)
         if missing := set(trained) - set(weights):

@@ -36,11 +36,8 @@ def test_every_stage_matches_one_rank(finished, zero):
     assert read_buffer(got) == read_buffer(expected)
     for stage in STAGES:
         for line, wanted in zip(metrics(got / stage), metrics(expected / stage), strict=True):
-            assert line == pytest.approx(wanted, rel=1e-2, abs=1e-4)
-        ours, theirs = trained(got, stage), trained(expected, stage)
-        if stage == "reward":  # it cancels in every pair, so Adam follows rounding errors
-            del ours["head.bias"], theirs["head.bias"]
-        torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+            assert line == pytest.approx(wanted, rel=1e-3, abs=1e-4)
+        torch.testing.assert_close(trained(got, stage), trained(expected, stage), atol=1e-4, rtol=0)
     assert metrics(got / "ppo")[0]["kl"] == pytest.approx(0, abs=1e-5)
     torch.testing.assert_close(weights(got / "ppo"), weights(expected / "ppo"), atol=1e-4, rtol=0)
     results = [json.loads((one / "eval/test.retries.best_of_n.json").read_text()) for one in (got, expected)]

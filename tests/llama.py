@@ -67,7 +67,7 @@ def to_gguf(name):
 
 
 @contextlib.contextmanager
-def llama_server(name="HuggingFaceTB/SmolLM2-135M-Instruct", port=None, threads=2):
+def llama_server(name="HuggingFaceTB/SmolLM2-135M-Instruct", port=None, threads=1):
     """Yields the endpoint's base URL."""
     if not shutil.which("llama-server"):
         pytest.skip("llama-server is not on PATH")

@@ -21,6 +21,8 @@ test: install
 test-slow: install
 	$(BIN)/pytest -m slow
 
+# Overrides a longer timeout from the environment: past 24 days, httpcore2 2.19 overflows epoll's.
+test-models: export HF_HUB_ETAG_TIMEOUT := 600
 test-models: install
 	$(BIN)/pytest -m realmodel
 

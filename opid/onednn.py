@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-AVAILABLE = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"  # with AVX2 alone, only packed weights beat MKL
+AVAILABLE = torch.backends.mkldnn.is_available() and (AVX512 or torch.backends.cpu.get_cpu_capability() == "AVX2")
 # oneDNN takes half a millisecond to prepare for each new shape, which smaller work does not win back.
 MIN_PRODUCTS, MIN_ATTENTION, MIN_PACKED = 2**25, 2**24, 2**16
 
@@ -18,6 +19,10 @@ _packed: contextvars.ContextVar[dict[Tensor, Tensor] | None] = contextvars.Conte
 
 def _suits(first: Tensor, second: Tensor) -> bool:
     return first.is_cpu and AVAILABLE and first.dtype == second.dtype == torch.float32 and first.numel() > 0
+
+
+def _gains(products: int, least: int) -> bool:
+    return AVX512 and products >= least and not torch.is_autocast_enabled("cpu")
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -65,7 +70,7 @@ class _Attention(torch.autograd.Function):
 
 def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float | None) -> Tensor | None:
     """[kv heads, group, queries, d], like `query`. None where PyTorch's fused kernel is the faster."""
-    if not _suits(query, key) or torch.is_autocast_enabled("cpu") or query[0].numel() * key.shape[1] < MIN_ATTENTION:
+    if not _suits(query, key) or not _gains(query[0].numel() * key.shape[1], MIN_ATTENTION):
         return None
     scaled = (query * (scale or query.shape[-1] ** -0.5)).flatten(1, 2)
     heads = [_Attention.apply(*head, bias) for head in zip(scaled, key.contiguous(), value.contiguous())]
@@ -78,7 +83,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
             if weight not in packed:
                 packed[weight] = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
             return _product(inputs, packed[weight], bias)
-        if inputs.numel() * len(weight) >= MIN_PRODUCTS and not torch.is_autocast_enabled("cpu"):
+        if _gains(inputs.numel() * len(weight), MIN_PRODUCTS):
             return _Product.apply(inputs, weight, bias)
     return F.linear(inputs, weight, bias)
 

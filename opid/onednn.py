@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"  # with AVX2 alone, only packed weights beat MKL
-AVAILABLE = torch.backends.mkldnn.is_available() and (AVX512 or torch.backends.cpu.get_cpu_capability() == "AVX2")
+CAPABILITY = torch.backends.cpu.get_cpu_capability()
+AVAILABLE = torch.backends.mkldnn.is_available() and CAPABILITY in ("AVX2", "AVX512")
 # oneDNN takes half a millisecond to prepare for each new shape, which smaller work does not win back.
 MIN_PRODUCTS, MIN_ATTENTION, MIN_PACKED = 2**25, 2**24, 2**16
 
@@ -22,7 +22,8 @@ def _suits(first: Tensor, second: Tensor) -> bool:
 
 
 def _gains(products: int, least: int) -> bool:
-    return AVX512 and products >= least and not torch.is_autocast_enabled("cpu")
+    """Whether weights that are not packed beat MKL. With AVX2 alone, they do not."""
+    return CAPABILITY == "AVX512" and products >= least and not torch.is_autocast_enabled("cpu")
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -81,8 +81,8 @@ def test_tokenising_by_lines_gives_the_tokenizers_own_ids(name, text):
 def always_onednn(monkeypatch):
     if not torch.backends.mkldnn.is_available():
         pytest.skip("this build of torch has no oneDNN")
-    flags = {"AVAILABLE": True, "AVX512": True}
-    for name, value in (flags | {"MIN_PRODUCTS": 0, "MIN_ATTENTION": 0, "MIN_PACKED": 0}).items():
+    monkeypatch.setattr(onednn, "CAPABILITY", "AVX512")
+    for name, value in {"AVAILABLE": True, "MIN_PRODUCTS": 0, "MIN_ATTENTION": 0, "MIN_PACKED": 0}.items():
         monkeypatch.setattr(onednn, name, value)
 
 
@@ -120,9 +120,9 @@ def test_onednn_gives_torchs_attention_and_gradients(always_onednn, scale):
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("avx512", [False, True])
-def test_packed_weights_do_not_outlive_an_update(always_onednn, monkeypatch, avx512):
-    monkeypatch.setattr(onednn, "AVX512", avx512)
+@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
+def test_packed_weights_do_not_outlive_an_update(always_onednn, monkeypatch, capability):
+    monkeypatch.setattr(onednn, "CAPABILITY", capability)
     scorer = tiny_scorer("qwen2", temperature=0.6)
     onednn.speed_up_linear_layers(scorer)
     engine = engine_for(scorer)
